@@ -7,7 +7,7 @@ BIN := .venv/bin
 PEERS := build/peers/bin
 LLAMA := build/llama.cpp
 
-.PHONY: run test lint bench peers
+.PHONY: run test lint bench peers gpu
 
 run: $(BIN)/octavo
 	@$(BIN)/octavo generate -- "$$PROMPT"
@@ -23,6 +23,12 @@ lint: $(BIN)/pytest
 
 bench: peers
 	$(PEERS)/python benchmarks/run.py $(ONLY)
+
+# For a machine that has torch, Triton and the other libraries already: it installs nothing.
+gpu:
+	PYTHONPATH=src $(PYTHON) -c 'import octavo; octavo.KVCache(1, 1, 1, 1, device="cuda")'
+	PYTHONPATH=src $(PYTHON) -m pytest -q -n auto -m gpu
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 peers: $(PEERS)/octavo $(LLAMA)/build/bin/llama-bench
 

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.gpu import HAS_GPU, use_triton
 from support.targets import TESTED_TARGETS
 from support.tiny_model import save_tiny_model
 
@@ -19,11 +20,32 @@ def pytest_configure(config):
     os.environ["OCTAVO_CACHE_DIR"] = str(config.cache.mkdir("kernels"))
 
 
-@pytest.fixture(params=TESTED_TARGETS, ids=lambda target: target.name)
-def target(request, monkeypatch):
-    """Runs a test once on each target."""
-    monkeypatch.setattr(host, "active_target", lambda: request.param)
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A test that takes `target` runs on each CPU target. Markers add Triton, whose cases `-m gpu` selects."""
+    cases = TESTED_TARGETS if "target" in metafunc.fixturenames else ["native"]
+    shared = metafunc.definition.get_closest_marker("every_device")
+    if metafunc.definition.get_closest_marker("gpu"):
+        cases = ["triton"]
+    elif shared and (HAS_GPU or shared.kwargs.get("interpreted", True)):
+        cases = [*cases, pytest.param("triton", marks=pytest.mark.gpu)]
+    if cases != ["native"]:
+        metafunc.parametrize("kernels", cases, indirect=True, ids=lambda case: getattr(case, "name", case))
+
+
+@pytest.fixture(autouse=True)
+def kernels(request, monkeypatch):
+    case = getattr(request, "param", "native")
+    if case == "triton":
+        yield from use_triton(monkeypatch)
+    else:
+        if case != "native":
+            monkeypatch.setattr(host, "active_target", lambda: case)
+        yield case
+
+
+@pytest.fixture
+def target(kernels):
+    return kernels
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ BF16 = Format("bf16", np.dtype(ml_dtypes.bfloat16), interleave=2)
 F64 = Format("f64", np.dtype(np.float64))
 BOOL = Format("bool", np.dtype(np.bool_))
 U8 = Format("u8", np.dtype(np.uint8), interleave=4)
+INT8 = Format("int8", np.dtype(np.uint8))  # a cache's codes
 I32 = Format("i32", np.dtype(np.int32))
 I64 = Format("i64", np.dtype(np.int64))
 
@@ -32,10 +33,10 @@ FLOATS = (F32, F16, BF16)  # of activations, weights and caches
 MASKS = (*FLOATS, F64, BOOL)
 
 
-def float_format(dtype: Any, argument: str) -> Format:
+def named_format(dtype: Any, argument: str, choices: tuple[Format, ...] = FLOATS) -> Format:
     """The format that a user means by "f16", `np.float16` or `torch.float16`."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    for candidate in FLOATS:
-        if name in (candidate.name, candidate.dtype.name):
+    for candidate in choices:
+        if name == candidate.name or (candidate in FLOATS and name == candidate.dtype.name):
             return candidate
-    raise ValueError(f"{argument} must be one of {', '.join(repr(f.name) for f in FLOATS)}, not {dtype!r}")
+    raise ValueError(f"{argument} must be one of {', '.join(repr(f.name) for f in choices)}, not {dtype!r}")

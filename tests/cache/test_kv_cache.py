@@ -25,6 +25,7 @@ def append(cache, sequence, count, layers=(0, 1)):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("dim", "value_dim", "page_size"), [(5, 19, 16), (64, 64, 64), (80, 48, 128)])
+@pytest.mark.every_device
 def test_reading_gives_back_what_was_written(target, dtype, dim, value_dim, page_size):
     batch = Batch.random([700, 0, 65, 1], [301, 0, 1, 1], dtype, 3, dim, value_dim, page_size=page_size)
     for sequence, *given in zip(batch.sequences, batch.keys, batch.values, strict=True):
@@ -42,6 +43,7 @@ def test_a_step_describes_its_tokens():
     assert (cache.free_pages, cache.nbytes) == (2, 2 * 2 * 16 * (4 + 16) * 4)
 
 
+@pytest.mark.every_device
 def test_a_step_without_sequences():
     cache = small_cache()
     step = cache.extend([], [])
@@ -58,6 +60,7 @@ def test_offsets_pass_four_gigabytes():
     assert_close(octavo.attention(q, cache, 79, step), reference.attention(q, k, v)[0], "f16")
 
 
+@pytest.mark.every_device
 def test_a_full_cache_changes_nothing():
     cache = small_cache()
     a, b = cache.new_sequence(), cache.new_sequence()
@@ -87,6 +90,7 @@ def test_a_fork_costs_a_page_only_when_it_writes_to_a_shared_one():
         (lambda cache, a: cache.free(a), "freed"),
     ],
 )
+@pytest.mark.every_device
 def test_a_step_goes_stale_with_its_own_sequences_only(change, word):
     cache, x = small_cache(), normal(3, 1, 4)
     a, b = cache.new_sequence(), cache.new_sequence()
@@ -98,6 +102,7 @@ def test_a_step_goes_stale_with_its_own_sequences_only(change, word):
             use(stale)
 
 
+@pytest.mark.every_device
 def test_a_step_cannot_overwrite_tokens_that_a_fork_shares():
     cache = small_cache()
     step = append(cache, parent := cache.new_sequence(), 3)
@@ -106,6 +111,7 @@ def test_a_step_cannot_overwrite_tokens_that_a_fork_shares():
         cache.write(0, normal(3, 1, 4), normal(3, 1, 4), step)
 
 
+@pytest.mark.every_device
 def test_unwritten_tokens_never_show_what_a_page_held_before():
     cache = small_cache()
     append(cache, old := cache.new_sequence(), 10)
@@ -156,6 +162,7 @@ def test_freed_and_foreign_sequences_and_steps():
         (lambda cache, a, step: cache.write(0, -normal(3, 1, 4), np.ones((3, 1, 4), int), step), "v has dtype"),
     ],
 )
+@pytest.mark.every_device
 def test_a_bad_call_changes_nothing(call, message):
     cache = small_cache()
     step = append(cache, a := cache.new_sequence(), 3)

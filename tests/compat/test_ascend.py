@@ -63,6 +63,7 @@ def test_every_value_size_under_288_with_an_alibi_bias(dtype, tolerance):
         (2, (4, 1), (1, 4, 1)),
     ],
 )
+@pytest.mark.every_device
 def test_each_form_of_mask(mask_type, shape, as_bias):
     call, mask = Call(torch.tensor([100, 1, 17, 128]).int()), torch.randn(*shape, 130)
     assert call(mask=mask, mask_type=mask_type) is call.out
@@ -70,6 +71,7 @@ def test_each_form_of_mask(mask_type, shape, as_bias):
     assert_near(call(mask=mask), call.expected(), 1e-5)
 
 
+@pytest.mark.every_device
 def test_mla():
     call = Call([100, 7], 16, 1, 576, 512)
     call.values = call.keys[..., :512]
@@ -94,6 +96,7 @@ def test_bad_arguments(options, message):
 
 
 @pytest.mark.parametrize("update_first", [True, False])
+@pytest.mark.every_device(interpreted=False)
 def test_a_capture_is_updated_from_a_second_stream_behind_an_event(update_first):
     call, npu = Call([128], 32, 32, 288, 128, torch.float16), torch_npu.npu
     options = {"mask": alibi(32, torch.float16), "mask_type": 2, "scale_value": 288**-0.5}
@@ -137,6 +140,7 @@ def test_a_replay_that_would_wait_for_ever_raises():
     assert "record before replay" in output_of(program)
 
 
+@pytest.mark.every_device
 def test_reshape_and_cache_skips_negative_slots():
     (k, v), caches = torch.randn(2, 3, 2, 8), torch.zeros(2, 2, 4, 2, 8)
     torch_npu._npu_reshape_and_cache(k, v, *caches, torch.tensor([5, -1, 2]).int())
@@ -147,6 +151,7 @@ def test_reshape_and_cache_skips_negative_slots():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("layer_id", [None, 1, torch.tensor([2]).int()], ids=["one layer", "number", "tensor"])
+@pytest.mark.every_device
 def test_sixteen_sequences_are_appended_with_mixed_statuses(dtype, layer_id):
     counts, status = torch.randint(0, 30, [16]).int(), [0, 1, 1, 0] * 4
     ends, cache = counts + torch.randint(0, 35, [16]).int(), (torch.randn(3, 16, 64, 200) * 40).to(dtype)

@@ -34,6 +34,7 @@ def assert_sequences(outs, lses, expected, tolerance=1e-4):
 
 @each_option
 @pytest.mark.parametrize(("queries", "keys"), [(70, 70), (5, 130), (9, 4), (3, 0)])
+@pytest.mark.every_device(interpreted=False)
 def test_dense(options, queries, keys):
     q, (k, v) = sharp(2, queries, 4, 32), torch.randn(2, keys, 2, 2, 32).unbind(2)
     out, lse, probabilities = flash_attn_func(q, k, v, return_attn_probs=True, **flash(options))
@@ -44,6 +45,7 @@ def test_dense(options, queries, keys):
 
 @each_option
 @pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.every_device
 def test_varlen(options, paged):
     counts, lengths, table, pools = [3, 0, 40, 2], [70, 5, 40, 0], shuffled_table(4, 5), torch.randn(2, 20, 16, 2, 32)
     q, (ks, vs) = (
@@ -72,6 +74,7 @@ def rotated(x, angles, interleaved):
 @each_option
 @pytest.mark.parametrize("interleaved", [None, False, True])
 @pytest.mark.parametrize("cache_kind", ["dense", "indexed", "padded", "paged"])
+@pytest.mark.every_device
 def test_appending_to_a_cache(options, interleaved, cache_kind):
     q, (k, v), old, angles = (
         sharp(3, 5, 4, 32),
@@ -110,6 +113,7 @@ def test_appending_to_a_cache(options, interleaved, cache_kind):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("length", [None, 33])
+@pytest.mark.every_device
 def test_decoding_in_half_precision(dtype, tolerance, length):
     q, (k, v) = sharp(2, 1, 8, 64).to(dtype), torch.randn(2, 2, 90, 2, 64).to(dtype)
     out = flash_attn_with_kvcache(q, k, v, cache_seqlens=length, num_splits=4)

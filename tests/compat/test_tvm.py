@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-import tvm
 from support.numbers import assert_same_bits, normal, tensor
 from support.plain_torch import assert_near, attend, gathered
 from support.pools import in_layout
-from tvm import relax
 
 from octavo.compat import tvm as adapter
+
+tvm, relax = pytest.importorskip("tvm"), pytest.importorskip("tvm.relax")
 
 ATTENTION = "single_query_cached_kv_attention"
 

@@ -3,12 +3,12 @@ from support.numbers import assert_close, assert_same_bits, normal
 
 from octavo import reference
 from octavo.cpu import transfer
-from octavo.cpu.attention.arguments import UNBOUNDED
-from octavo.cpu.attention.launches import launches, pack_options
+from octavo.cpu.attention.launches import launches
 from octavo.cpu.batches import Member, PackedBatch
 from octavo.cpu.pages import PageFormat, PageStore, SheetPages, StoreShape
 from octavo.cpu.runtime.pool import run
 from octavo.formats import BF16, F32
+from octavo.scoring import Scoring
 
 
 def write(pages, table, k, v):
@@ -38,6 +38,6 @@ def test_a_last_page_may_have_another_format(target):
     for actual, given in zip(stored, (k, v), strict=True):
         assert_same_bits(actual, np.concatenate([given[:128].astype(BF16.dtype).astype(np.float32), given[128:]]))
 
-    out, options = np.empty((150, 4, 40), np.float32), pack_options(0.2, 0, (UNBOUNDED, 0), 0, None, None, None)
-    run(launches(q, out, None, pages, batch, 0, options, ()))
+    out, options = np.empty((150, 4, 40), np.float32), Scoring(0.2)
+    run(launches(q, out, None, pages, batch, 0, options))
     assert_close(out, reference.attention(q, *stored, scale=0.2)[0], "bf16")

@@ -39,11 +39,13 @@ def test_decode_and_prefill_round_every_edge(target, dtype, page_size):
         *[(16, 1, 576, 512), (3, 1, 1, 1), (5, 5, 7, 19), (200, 1, 1024, 1024)],
     ],
 )
+@pytest.mark.every_device(interpreted=False)
 def test_odd_groups_and_sizes(target, dtype, heads, kv_heads, dim, value_dim):
     batch = Batch.random([600, 70], [1, 13], dtype, kv_heads, dim, value_dim)
     assert_right(batch, batch.queries(heads, dtype), dtype)
 
 
+@pytest.mark.every_device
 def test_keys_values_and_queries_of_three_formats(target):
     batch = Batch.random([600, 70], [1, 13], ("bf16", "f32"))
     assert_right(batch, batch.queries(4, "f16"), "bf16")
@@ -71,17 +73,20 @@ def test_error_is_at_most_twice_that_of_naive_torch(target, dtype, length, count
     assert error(batch.attend(q)[0], exact) <= 2 * error(naive, exact)
 
 
+@pytest.mark.every_device
 def test_an_f16_cache_rounds_neither_queries_nor_weights(target):
     batch = Batch.random([700], [9], "f16")
     assert_right(batch, batch.queries(4, "f32", scale=3), "f32")
 
 
+@pytest.mark.every_device
 def test_logits_that_keep_rising_or_are_huge(target):
     keys = np.linspace(-1, 1, 1500, dtype=np.float32).reshape(-1, 1, 1)
     batch = Batch([keys], [normal(1500, 1, 8)], [1])
     assert_right(batch, np.float32([30, -30, 300, -300, 1e9, -1e9]).reshape(1, 6, 1), "f32")
 
 
+@pytest.mark.every_device
 def test_forks_attend_to_shared_pages_and_their_own(target):
     cache, (k, v) = scrambled_cache(1, 2, 32, 1024, "f32"), normal(2, 103, 2, 32)
     parent = cache.new_sequence()
@@ -126,6 +131,7 @@ def test_tensors_in_give_tensors_out():
     assert torch.equal(out, tensor(batch.attend(q, mask=mask)[0]))
 
 
+@pytest.mark.every_device(interpreted=False)
 def test_the_output_may_replace_the_queries():
     batch = Batch.random([3000, 200], [1, 200])
     q = batch.queries(4)
@@ -162,6 +168,7 @@ def test_the_output_may_replace_the_queries():
         ({"dropout": 0.1}, "dropout"),
     ],
 )
+@pytest.mark.every_device
 def test_bad_arguments_are_named_before_anything_is_written(arguments, message):
     batch, out = Batch.random([90], [5]), np.full((5, 4, 32), 7, np.float32)
     with pytest.raises((ValueError, TypeError), match=message):

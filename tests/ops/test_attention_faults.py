@@ -23,6 +23,7 @@ def attend(values, keys=None, q=(0,), dtype="f32", **options):
 
 @each_dtype
 @pytest.mark.parametrize("count", [1, 17])
+@pytest.mark.every_device
 def test_unwritten_slots_do_not_reach_the_output(dtype, count):
     poisoned, zeroed = (Batch.random([17], [count], dtype, dim=21, fill=fill) for fill in (0xFF, 0))
     assert_same_bits(poisoned.attend(zeroed.queries(4))[0], zeroed.attend(zeroed.queries(4))[0])
@@ -31,44 +32,53 @@ def test_unwritten_slots_do_not_reach_the_output(dtype, count):
 @each_dtype
 @pytest.mark.parametrize("mask", [np.array([True, False]), np.float32([0, -np.inf])], ids=["boolean", "additive"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.every_device
 def test_a_masked_key_or_value_does_not_leak(dtype, mask, poison):
     assert attend([3, poison], [1, poison], [1], dtype, mask=mask)[0] == [3]
 
 
 @each_dtype
+@pytest.mark.every_device
 def test_a_nan_reaches_only_the_queries_that_see_it(dtype):
     for keys, values in ([0, np.nan, 0, 0], [1, 1, 3, 5]), ([0, 0, 0, 0], [1, np.nan, 3, 5]):
         np.testing.assert_array_equal(attend(values, keys, [1] * 4, dtype, window=2)[0], [1, np.nan, np.nan, 4])
     np.testing.assert_array_equal(attend([1, 3], q=[np.nan, 0], dtype=dtype)[0], [np.nan, 2])
 
 
+@pytest.mark.every_device
 def test_a_fully_masked_row_gives_zeros():
     mask = np.array([[[False, False]], [[True, False]]])
     assert attend([5, 6], q=[0, 0], mask=mask) == [[0, 5], [-np.inf, 0]]
 
 
+@pytest.mark.every_device
 def test_a_row_masked_with_the_lowest_float_is_an_average_as_in_torch():
     assert attend([5, 7], mask=np.full(2, np.finfo(np.float32).min))[0] == [6]
 
 
+@pytest.mark.every_device
 def test_an_empty_sequence_does_not_upset_others():
     mixed = Batch.random([5, 0, 3], [1, 0, 1])
     alone = Batch(mixed.keys[::2], mixed.values[::2], [1, 1])
     assert_same_bits(mixed.attend(mixed.queries(2))[0], alone.attend(mixed.queries(2))[0])
 
 
+@pytest.mark.every_device
 def test_a_query_before_every_key_gives_zeros():
     assert attend([5, 6], query_offset=-2) == [[0], [-np.inf]]
 
 
+@pytest.mark.every_device
 def test_lse_is_a_natural_logarithm():
     assert attend(range(8))[1] == pytest.approx([2.0794], abs=1e-4)
 
 
+@pytest.mark.every_device
 def test_the_causal_mask_is_aligned_bottom_right():
     assert attend(range(5), q=[0, 0])[0] == [1.5, 2]
 
 
+@pytest.mark.every_device
 def test_a_window_counts_the_query_itself():
     assert attend(range(10), window=4)[0] == attend(range(10), window=(3, 0))[0] == [7.5]
 
@@ -80,14 +90,17 @@ def test_a_sink_counts_once_however_the_keys_are_split(use_threads, length):
         assert attend(np.ones(length), sinks=np.zeros(1))[0] == [length / (length + 1)]
 
 
+@pytest.mark.every_device
 def test_a_sink_alone_is_the_lse():
     assert attend([5], mask=np.array([False]), sinks=np.float32([1.5])) == [[0], [1.5]]
 
 
+@pytest.mark.every_device
 def test_the_soft_cap_is_applied():
     assert attend([0, 1], [100, 200], [1], softcap=50)[0] == pytest.approx([0.854], abs=1e-3)
 
 
+@pytest.mark.every_device
 def test_alibi_starts_from_a_distance_of_zero():
     assert attend([0, 0], alibi_slopes=np.ones(1))[1] == pytest.approx([0.3133], abs=1e-4)
 

@@ -58,6 +58,7 @@ def test_bits_do_not_depend_on_batch_mates_or_threads(target, use_threads, dtype
         assert_same_bits(mlp(x[-count:]), expected[-count:])
 
 
+@pytest.mark.every_device
 def test_f16_weights_do_not_round_or_overflow_the_activations(target):
     x, weights = normal(3, 64, scale=3000), mlp_weights(64, 96, "f16")
     assert_close(octavo.MLP(*weights)(x), reference.mlp(x, *weights), "f32")
@@ -79,6 +80,7 @@ def test_any_leading_axes_and_strides():
     assert_close(octavo.Linear(tensor(weight))(tensor(x[0, 0])), reference.linear(x[0, 0], weight))
 
 
+@pytest.mark.every_device
 def test_weights_are_rounded_to_the_dtype_that_is_asked_for():
     weight = normal(9, 9).astype(float)
     assert_same_bits(octavo.Linear(weight, dtype="f16")(np.eye(9, dtype=np.float32)).T, np.float32(np.float16(weight)))
@@ -100,6 +102,7 @@ def test_weights_are_rounded_to_the_dtype_that_is_asked_for():
         (lambda: octavo.MLP(*mlp_weights(4, 4, "f32"), "tanh"), "activation"),
     ],
 )
+@pytest.mark.every_device
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()

@@ -17,6 +17,7 @@ def test_it_matches_the_reference(target, dtype, shape):
     assert_close(lse, np.asarray(expected_lse))
 
 
+@pytest.mark.every_device
 def test_two_halves_of_the_keys_make_the_whole(target):
     batch = Batch.random([700], [9])
     q, first = batch.queries(4, scale=3), np.arange(700) < 300
@@ -26,6 +27,7 @@ def test_two_halves_of_the_keys_make_the_whole(target):
         assert_close(actual, expected)
 
 
+@pytest.mark.every_device
 def test_empty_states_add_nothing(target):
     outputs = np.float32([[[0], [np.nan]], [[0], [3]]])
     out, lse = octavo.merge_states(outputs, np.float32([[-np.inf, -np.inf], [-np.inf, 2]]))
@@ -41,6 +43,7 @@ def test_empty_states_add_nothing(target):
         ([normal(2, 8)], [normal(3)], "one of lses"),
     ],
 )
+@pytest.mark.every_device
 def test_bad_shapes(outputs, lses, message):
     with pytest.raises(ValueError, match=message):
         octavo.merge_states(outputs, lses)

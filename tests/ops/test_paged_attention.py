@@ -93,6 +93,7 @@ def test_a_dense_cache_with_any_strides(target, dtype):
         assert_same_bits(out.reshape(6, 4, 48), batch.attend(q.reshape(6, 4, 24))[0])
 
 
+@pytest.mark.every_device
 def test_an_empty_sequence_gives_zeros_and_sequences_may_share_pages():
     q, (k, v) = normal(3, 2, 64), normal(2, 1, 16, 2, 64)
     out, lse = octavo.paged_attention(q, k, v, [[0], [-7], [0]], [5, 0, 3], return_lse=True)
@@ -157,6 +158,7 @@ def test_tensors():
         ({"v_pages": normal(4, 16, 2, 1025)}, "dim of v_pages"),
     ],
 )
+@pytest.mark.every_device
 def test_bad_arguments_are_named_before_anything_is_written(changes, message):
     arguments = {"q": normal(2, 4, 8), "k_pages": normal(4, 16, 2, 8), "v_pages": normal(4, 16, 2, 8)}
     arguments |= {"page_table": [[3, 1], [0, 2]], "lengths": [20, 7], "out": np.full((2, 4, 8), 7, np.float32)}
@@ -165,6 +167,7 @@ def test_bad_arguments_are_named_before_anything_is_written(changes, message):
     assert (arguments["out"] == 7).all()
 
 
+@pytest.mark.every_device
 def test_the_output_may_not_overlap_the_pages():
     pool = normal(4, 16, 2, 8)
     with pytest.raises(ValueError, match="overlaps"):

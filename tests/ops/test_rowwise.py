@@ -30,17 +30,20 @@ def test_rms_norm_errs_at_most_twice_as_much_as_torch(target, dtype, width):
 
 @each_dtype
 @each_shape
+@pytest.mark.every_device
 def test_add_is_correctly_rounded(target, dtype, shape):
     x = guarded(normal(*shape, dtype=dtype), "start")
     for y in normal(*shape, dtype=dtype, seed=1), normal(shape[-1]), normal(*shape[:-1], 1, dtype="f16"):
         assert_same_bits(octavo.add(x, guarded(y)), (np.float32(x) + np.float32(y)).astype(x.dtype))
 
 
+@pytest.mark.every_device
 def test_adding_rows_without_columns():
     assert octavo.add(normal(3, 0), normal(0)).shape == (3, 0)
 
 
 @given(data=st.data(), dtype=st.sampled_from(list(DTYPES)), interleaved=st.booleans(), dim=st.integers(1, 140))
+@pytest.mark.every_device
 def test_rope(target, data, dtype, interleaved, dim):
     tokens, heads, pairs = (data.draw(st.integers(*bounds)) for bounds in ((0, 90), (1, 5), (0, dim // 2)))
     x, angles = guarded(normal(tokens, heads, dim, dtype=dtype)), normal(90, pairs, scale=9)
@@ -52,6 +55,7 @@ def test_rope(target, data, dtype, interleaved, dim):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.every_device
 def test_rope_keeps_a_nan_within_its_pair(target, interleaved):
     x = normal(1, 1, 12)
     x[..., 3] = np.nan
@@ -60,6 +64,7 @@ def test_rope_keeps_a_nan_within_its_pair(target, interleaved):
 
 
 @pytest.mark.parametrize("position", [-1, 4, 1 << 32])
+@pytest.mark.every_device
 def test_rope_checks_every_position_before_it_writes(position):
     x = normal(3, 1, 8)
     with pytest.raises(ValueError, match=f"token 2 is at {position}, but cos and sin have 4 rows"):
@@ -81,6 +86,7 @@ def test_rope_checks_every_position_before_it_writes(position):
         (octavo.rope, (normal(2, 1, 8), normal(2, 4), normal(2, 4), normal(2)), "positions has dtype"),
     ],
 )
+@pytest.mark.every_device
 def test_bad_arguments_are_named(function, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         function(*arguments)

@@ -35,6 +35,7 @@ def assert_pools(actual, expected, layout):
     shuffled=st.booleans(),
     step=st.sampled_from([1, 2]),
 )
+@pytest.mark.every_device
 def test_slots_are_written_and_read_bit_for_bit(target, layout, dtype, page_size, dims, first, shuffled, step):
     expected = [any_bits(dtype, -(-300 // page_size), page_size, 3, dim) for dim in dims]
     pools, slots = in_layout(*expected, layout), first + np.arange(200)
@@ -53,6 +54,7 @@ def test_slots_are_written_and_read_bit_for_bit(target, layout, dtype, page_size
 
 @each_layout
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.every_device
 def test_floats_are_rounded_to_the_pages_dtype(target, layout, dtype):
     pools, (k, v) = in_layout(*normal(2, 3, 16, 2, 24, dtype=dtype), layout), normal(2, 40, 2, 24)
     octavo.write_slots(k, v, *pools, range(40), layout)
@@ -60,6 +62,7 @@ def test_floats_are_rounded_to_the_pages_dtype(target, layout, dtype):
         assert_same_bits(actual, given_rows.astype(DTYPES[dtype]))
 
 
+@pytest.mark.every_device
 def test_keys_and_values_as_halves_of_one_array():
     both, (k, v) = np.zeros((2, 2, 4, 1, 8), np.float32), normal(2, 2, 1, 8)
     octavo.write_slots(k, v, both[:, 0], both[:, 1], [3, -1])
@@ -69,6 +72,7 @@ def test_keys_and_values_as_halves_of_one_array():
 
 @each_layout
 @pytest.mark.parametrize("table", [None, [[5, 1, 7], [9, 9, 9], [0, 6, 2], [3, -1, -1]]], ids=["dense", "paged"])
+@pytest.mark.every_device
 def test_appending(target, layout, table):
     page_size, lengths, counts = 32 if table else 96, [90, 999, 33, 4], [70, 3, 2, 4]
     expected, tokens = normal(2, 8, page_size, 2, 16, dtype="f16"), normal(2, 79, 2, 16, dtype="f16")
@@ -81,6 +85,7 @@ def test_appending(target, layout, table):
     assert_pools(pools, expected, layout)
 
 
+@pytest.mark.every_device
 def test_pages_are_copied_in_order(target):
     frame = normal(2, 6, 70, 3, 50)
     pools = [frame[0], frame[1, :, ::2, :, 1:], normal(50, 3, 6, dtype="f16").T, np.arange(6, dtype=np.int8)]

@@ -51,7 +51,7 @@ class Batch:
         return octavo.attention(q, self.cache, 1, self.step, return_lse=True, **options)
 
     def expected(self, q, **options):
-        results, starts = [], self.step.query_starts
+        results, starts = [], np.cumsum([0, *self.counts])
         for number, (k, v) in enumerate(zip(self.keys, self.values, strict=True)):
             rows, own = slice(starts[number], starts[number + 1]), dict(options)
             if (mask := options.get("mask")) is not None:

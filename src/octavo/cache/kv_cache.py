@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import Array, as_numpy, check_shape, same_elements, whole_number
+from octavo.arrays import Array, as_operand, check_shape, like, same_elements, whole_number
+from octavo.cache import tails
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cpu import transfer
@@ -15,7 +16,6 @@ from octavo.cpu.batches import PackedBatch
 from octavo.cpu.pages import (
     MAX_HEAD_DIM,
     SHEET_TOKENS,
-    AnyPages,
     PageFormat,
     PageStore,
     SheetPages,
@@ -25,26 +25,43 @@ from octavo.cpu.pages import (
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.runtime.pool import run
 from octavo.cpu.strided import RowPages
+from octavo.devices import CPU, INTERPRETER, named_device
 from octavo.errors import CacheFull, UnknownSequence
-from octavo.execution.dispatch import Backlog, submit
-from octavo.formats import float_format
+from octavo.execution.dispatch import Backlog, submit, submit_to_device
+from octavo.formats import FLOATS, INT8, named_format
 
 MAX_CAPACITY = 1 << 30
+_STORED = (*FLOATS, INT8)
 
 _sequence_numbers = itertools.count()  # shared by all caches and never reused, so a wrong one is always noticed
 
 
 def _page_format(dtype: Any) -> PageFormat:
     keys, values = dtype if isinstance(dtype, tuple | list) and len(dtype) == 2 else (dtype, dtype)
-    return PageFormat(float_format(keys, "dtype"), float_format(values, "dtype"))
+    formats = PageFormat(named_format(keys, "dtype", _STORED), named_format(values, "dtype", _STORED))
+    if (formats.keys is INT8) != (formats.values is INT8):
+        raise ValueError(f"dtype must be 'int8' for both keys and values, or for neither, not {dtype!r}")
+    return formats
+
+
+def _allocate(shape: StoreShape, formats: PageFormat, values_in_keys: bool, device: str) -> Any:
+    """An `AnyPages` on the CPU, and a `DeviceStore` on a GPU."""
+    if device != CPU:
+        from octavo.gpu.store import DeviceStore
+
+        return DeviceStore(shape, formats[:2], values_in_keys, device)
+    if formats.keys is INT8:
+        raise ValueError("dtype 'int8' needs device='cuda'")
+    # A sheet could serve only one of the two products, as they sum over different axes.
+    return RowPages(shape, formats, True) if values_in_keys else SheetPages(PageStore(shape, formats))
 
 
 class KVCache:
-    """Keys and values for many sequences, in pages that are committed as they are used.
+    """Keys and values for many sequences, in pages. On the CPU those are committed as they are used.
 
     `capacity` is in tokens, shared by all sequences and rounded up to whole pages. `dtype` is "f32", "f16"
-    or "bf16", or a (keys, values) pair of them. `page_size` is 16, 32 or a multiple of 64. With
-    `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, and is stored once.
+    or "bf16", a (keys, values) pair of them or, with `device="cuda"`, "int8". `page_size` is 16, 32 or a multiple
+    of 64. With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
     """
 
     def __init__(
@@ -58,6 +75,7 @@ class KVCache:
         value_dim: int | None = None,
         page_size: int = SHEET_TOKENS,
         values_in_keys: bool = False,
+        device: Any = None,
     ) -> None:
         self.layers = whole_number(layers, "layers", 1)
         self.kv_heads = whole_number(kv_heads, "kv_heads", 1)
@@ -70,16 +88,20 @@ class KVCache:
         self.capacity = pages * self.page_size
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
         self.values_in_keys, formats = bool(values_in_keys), _page_format(dtype)
-        if values_in_keys and (self.value_dim > self.head_dim or formats.keys is not formats.values):
-            raise ValueError("values_in_keys needs one dtype, and a value_dim that is at most head_dim")
-        # A sheet could serve only one of the two products, as they sum over different axes.
-        self.pages: AnyPages = (
-            RowPages(shape, formats, True) if values_in_keys else SheetPages(PageStore(shape, formats))
-        )
+        if values_in_keys and (
+            self.value_dim > self.head_dim or formats.keys is not formats.values or formats.keys is INT8
+        ):
+            raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
+        self.place, self._quantised = named_device(device), formats.keys is INT8  # whose kernels serve it
+        self.pages = _allocate(shape, formats, self.values_in_keys, self.place)
         self.backlog = Backlog()
         self._allocator = PageAllocator(pages)
         self._sequences: dict[int, Sequence] = {}
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive
+
+    @property
+    def device(self) -> str:
+        return CPU if self.place == INTERPRETER else self.place
 
     @property
     def free_pages(self) -> int:
@@ -88,7 +110,8 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
-        return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.pages.page(0))
+        in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
+        return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.pages.page(0)) + in_tails
 
     def new_sequence(self) -> int:
         with LOCK:
@@ -106,7 +129,11 @@ class KVCache:
     def new_step(self, max_tokens: int, max_sequences: int) -> Step:
         """An empty step for `extend` to refill in place, so that a graph can follow it."""
         limits = {"max_tokens": max_tokens, "max_sequences": max_sequences}
-        return ReusableStep(self.identity, *(whole_number(n, name, 1, MAX_CAPACITY) for name, n in limits.items()))
+        tokens, sequences = (whole_number(n, name, 1, MAX_CAPACITY) for name, n in limits.items())
+        mirror = self._mirror(tokens, sequences, sequences * self._allocator.pages)  # forks may all share every page
+        step = ReusableStep(self.identity, tokens, sequences, mirror)
+        step.reflect([])
+        return step
 
     def extend(self, sequences: Iterable[int], counts: Iterable[int], *, out: Step | None = None) -> Step:
         """Reserve room for `counts` more tokens in each sequence, or raise `CacheFull` and change nothing."""
@@ -124,13 +151,19 @@ class KVCache:
                     f"{sum(growth):,} more tokens need {needed:,} pages of {self.page_size}, "
                     f"but {self.free_pages:,} of {self._allocator.pages:,} are free"
                 )
+            # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
+            lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
+            mirror = None if out else self._mirror(sum(growth), len(members), sum(map(self._pages_for, lengths)))
+            if self._quantised:
+                tails.extend(self.pages, members, lengths)
             for sequence, count in zip(members, growth, strict=True):
                 sequence.expire_step("extended")
                 self._grow(sequence, count)
             described = list(map(Sequence.member, members, growth))
             if out:
                 out.refill(members, described)
-            step = out or Step(self.identity, PackedBatch(described))
+            step = out or Step(self.identity, PackedBatch(described), mirror)
+            step.reflect(members)
             for sequence in members:
                 sequence.batch = step.batch
             return step
@@ -140,8 +173,9 @@ class KVCache:
 
         With `values_in_keys`, `v` is None or that slice of `k`.
         """
-        keys, layer = as_numpy(k, "k"), self.check_layer(layer)
-        values = keys[..., : self.value_dim] if self.values_in_keys and v is None and keys.ndim else as_numpy(v, "v")
+        keys, layer = as_operand(k, "k", self.place), self.check_layer(layer)
+        in_keys = self.values_in_keys and v is None and keys.ndim
+        values = keys[..., : self.value_dim] if in_keys else as_operand(v, "v", self.place)
         self.backlog.wait_if_eager()
         with LOCK:
             batch, rows = batch_of(step, self.identity, writing=True), step.rows_for(keys)
@@ -149,16 +183,26 @@ class KVCache:
             check_shape(values, "v", (rows, self.kv_heads, self.value_dim), "[tokens, kv_heads, value_dim]")
             if self.values_in_keys and not same_elements(values, keys[..., : self.value_dim]):
                 raise ValueError("v must be None or k[..., :value_dim], as this cache has values_in_keys")
-            submit("write", transfer.launches(self.pages, batch, layer, (keys, values), writing=True), (self.backlog,))
+            if self.place == CPU:
+                submit("write", transfer.launches(self.pages, batch, layer, (keys, values), True), (self.backlog,))
+            else:
+                launch = self.pages.write(layer, keys, values, step.on_device())
+                submit_to_device("write", launch, transfer.admission(batch, layer, rows, True), (self.backlog,))
 
-    def read(self, layer: int, sequence: int) -> tuple[np.ndarray, np.ndarray]:
-        """Copies of a sequence's keys and values, as NumPy arrays [length, kv_heads, dim] of the cache's dtype."""
+    def read(self, layer: int, sequence: int) -> tuple[Array, Array]:
+        """Copies of a sequence's keys and values, [length, kv_heads, dim]: NumPy arrays, or tensors on its GPU."""
         self.backlog.wait()
         with LOCK:
-            layer, source, formats = self.check_layer(layer), self._find(sequence), self.pages.formats[0]
+            layer, source = self.check_layer(layer), self._find(sequence)
             whole = source.member(source.length)
             if source.written[layer] < source.length:
                 raise whole.unwritten(layer)
+            if self.place != CPU:
+                k, v = self.pages.read(
+                    layer, source.table, source.length, source.tails.get(source.length // self.page_size)
+                )
+                return like(None, k), like(None, v)
+            formats = self.pages.formats[0]
             keys = np.empty((source.length, self.kv_heads, self.head_dim), formats.keys.dtype)
             values = np.empty((source.length, self.kv_heads, self.value_dim), formats.values.dtype)
             run(transfer.launches(self.pages, PackedBatch([whole]), layer, (keys, values), writing=False))
@@ -173,7 +217,9 @@ class KVCache:
             parent = self._find(sequence)
             if parent.written.min() < parent.length:
                 raise parent.member(0).unwritten(int(parent.written.argmin()))
+            own_tails = tails.forked(self.pages, parent)
             child = self._sequences[self.new_sequence()]
+            child.tails = own_tails
             child.length, child.written[:] = parent.length, parent.length
             child.table = parent.table[: self._pages_for(parent.length)].copy()
             for page in child.table.tolist():
@@ -197,6 +243,9 @@ class KVCache:
 
     def check_layer(self, layer: int) -> int:
         return whole_number(layer, "layer", 0, self.layers - 1)
+
+    def _mirror(self, tokens: int, sequences: int, pages: int) -> Any:
+        return None if self.place == CPU else self.pages.new_step(tokens, sequences, pages)
 
     def _find(self, sequence: int) -> Sequence:
         found = self._sequences.get(whole_number(sequence, "sequence", -1))
@@ -245,6 +294,8 @@ class KVCache:
         sequence.length += count
 
     def _shrink(self, sequence: Sequence, length: int, change: str) -> None:
+        if self._quantised:
+            tails.truncate(self.pages, sequence, length)
         sequence.expire_step(change)
         for page in sequence.table[self._pages_for(length) : self._pages_for(sequence.length)].tolist():
             self._allocator.release(page)

@@ -1,11 +1,17 @@
 """Sequences, and the steps that add tokens to them."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from octavo.arrays import Array, like
 from octavo.cpu.batches import FORKED, STALE, Member, PackedBatch
+from octavo.devices import Operand
 from octavo.execution.dispatch import capturing, queuing
+
+if TYPE_CHECKING:
+    from octavo.gpu.steps import DeviceStep
 
 
 class Sequence:
@@ -16,6 +22,7 @@ class Sequence:
         self.length = 0
         self.table = np.empty(0, np.int32)  # page numbers, with room to grow
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
+        self.tails: dict[int, Any] = {}  # in an int8 cache, the f16 form of each page that some layer has not filled
         self.batch: PackedBatch | None = None  # of the only step that can still be fresh
 
     def member(self, new_tokens: int) -> Member:
@@ -49,48 +56,71 @@ def _describe(members: list[Member]) -> tuple[np.ndarray, ...]:
 class Step:
     """The new tokens of some sequences, packed in order: one plan for every layer. `KVCache.extend` makes it."""
 
-    def __init__(self, owner: object, batch: PackedBatch) -> None:
-        self.owner, self.batch = owner, batch
+    def __init__(self, owner: object, batch: PackedBatch, mirror: "DeviceStep | None" = None) -> None:
+        """`mirror` holds its numbers on the cache's GPU."""
+        self.owner, self.batch, self._mirror = owner, batch, mirror
 
     @property
     def tokens(self) -> int:
         return self.batch.tokens
 
     @property
-    def positions(self) -> np.ndarray:
+    def positions(self) -> Array:
         """[tokens]: each new token's place in its sequence."""
         return self._arrays[0]
 
     @property
-    def lengths(self) -> np.ndarray:
+    def lengths(self) -> Array:
         """[sequences], counting the new tokens."""
         return self._arrays[1]
 
     @property
-    def query_starts(self) -> np.ndarray:
+    def query_starts(self) -> Array:
         """[sequences + 1]: where each sequence's new tokens start, then `tokens`."""
         return self._arrays[2]
 
-    def rows_for(self, array: np.ndarray) -> int:
+    def reflect(self, sequences: list[Sequence]) -> None:
+        """Bring its arrays up to date with its batch."""
+        if self._mirror:
+            tables, tails = [each.table for each in sequences], [each.tails for each in sequences]
+            self._mirror.fill(_describe(self.batch.members), tables, tails)
+
+    def on_device(self) -> "DeviceStep":
+        """The mirror. A stream gets it as it is now."""
+        assert self._mirror
+        return self._mirror.frozen() if queuing() else self._mirror
+
+    def rows_for(self, array: Operand) -> int:
         """How many rows an array of its tokens must have."""
         return self.batch.tokens
 
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, ...]:
+    def _arrays(self) -> tuple[Array, ...]:
+        if self._mirror:
+            return tuple(like(None, array) for array in self._mirror.described)
         return tuple(map(_read_only, _describe(self.batch.members)))
 
 
 class ReusableStep(Step):
     """A step that is refilled in place, so that a graph can follow it. Its arrays are padded to their largest size."""
 
-    def __init__(self, owner: object, max_tokens: int, max_sequences: int) -> None:
-        super().__init__(owner, PackedBatch([], max_sequences))
+    def __init__(self, owner: object, max_tokens: int, max_sequences: int, mirror: "DeviceStep | None") -> None:
+        super().__init__(owner, PackedBatch([], max_sequences), mirror)
         self.max_tokens, self.max_sequences = max_tokens, max_sequences
-        self._padded = [np.zeros(size, np.int32) for size in (max_tokens, max_sequences, max_sequences + 1)]
-        self._arrays = tuple(map(_read_only, self._padded))
         self._sequences: list[Sequence] = []
+        if not mirror:
+            self._padded = [np.zeros(size, np.int32) for size in (max_tokens, max_sequences, max_sequences + 1)]
+            self._arrays = tuple(map(_read_only, self._padded))
 
-    def rows_for(self, array: np.ndarray) -> int:
+    def reflect(self, sequences: list[Sequence]) -> None:
+        if self._mirror:
+            super().reflect(sequences)
+            return
+        described = _describe(self.batch.members)
+        for padded, values, padding in zip(self._padded, described, (0, 0, self.tokens), strict=True):
+            padded[: len(values)], padded[len(values) :] = values, padding
+
+    def rows_for(self, array: Operand) -> int:
         """Any number, which is checked against its tokens when the op runs. The rest are padding."""
         return len(array) if array.ndim else self.max_tokens
 
@@ -107,8 +137,6 @@ class ReusableStep(Step):
                 sequence.batch = None
         self._sequences = sequences
         self.batch.fill(members)
-        for padded, values, padding in zip(self._padded, _describe(members), (0, 0, self.tokens), strict=True):
-            padded[: len(values)], padded[len(values) :] = values, padding
 
 
 def batch_of(step: Step, owner: object, writing: bool = False) -> PackedBatch:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import Array, as_numpy, check_shape, like, whole_number
-from octavo.execution.dispatch import indices, refuse_in_capture
+from octavo.arrays import Array, as_operand, check_shape, empty, like, whole_number
+from octavo.devices import DeviceArray, Operand
+from octavo.execution.dispatch import indices, refuse_in_capture, together
 
 Window = tuple[int, int]
 
@@ -17,10 +18,26 @@ def _operands(**arrays: Array | None) -> list[Any]:
     for name, array in arrays.items():
         if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             raise ValueError(f"{name} needs gradients, but there is no backward pass; use torch.no_grad()")
-    return [None if array is None else as_numpy(array, name) for name, array in arrays.items()]
+    device = as_operand(arrays["q"], "q").device
+    return [None if array is None else as_operand(array, name, device) for name, array in arrays.items()]
 
 
-def _check_axes(axes: str, **arrays: np.ndarray) -> None:
+def _integers(values: Array, name: str, device: str, *axes: str) -> Array:
+    """A NumPy array, or a tensor on the GPU, to do arithmetic on where it is."""
+    array = indices(values, name, *axes, device=device)
+    return array.tensor if isinstance(array, DeviceArray) else array
+
+
+def _library(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def _filled(shape: tuple[int, ...], number: int, device: str) -> Array:
+    """Indices that are known to be right, so on a GPU they need not pass through the host."""
+    return sys.modules["torch"].full(shape, number, device=device) if "cuda" in device else np.full(shape, number)
+
+
+def _check_axes(axes: str, **arrays: Operand) -> None:
     for name, array in arrays.items():
         if array.ndim != len(axes.split(",")):
             raise ValueError(f"{name} has shape {array.shape}, but must be [{axes}]")
@@ -34,12 +51,12 @@ def _options(
     return {"scale": scale, "causal": causal, "window": tuple(window), "softcap": softcap, "alibi_slopes": slopes}
 
 
-def _never_empty(keys: np.ndarray) -> np.ndarray:
+def _never_empty(keys: Operand) -> Operand:
     """A page holds at least one token."""
-    return keys if keys.shape[1] else np.zeros((len(keys), 1, *keys.shape[2:]), keys.dtype)
+    return keys if keys.shape[1] else empty((len(keys), 1, *keys.shape[2:]), keys.dtype, keys.device)
 
 
-def _results(template: Array, out: np.ndarray, lse: np.ndarray) -> tuple[Array, Array]:
+def _results(template: Array, out: Operand, lse: Operand) -> tuple[Array, Array]:
     return like(template, out), like(template, lse.swapaxes(-1, -2))
 
 
@@ -60,17 +77,18 @@ def flash_attn_func(
     _check_axes("batch, tokens, heads, dim", q=queries, k=keys, v=values)
     check_shape(values, "v", (*keys.shape[:3], values.shape[3]), "that of k, but for its dim")
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p)
-    pages, lengths = (_never_empty(keys), _never_empty(values)), np.full(len(keys), keys.shape[1])
+    pages, lengths = (_never_empty(keys), _never_empty(values)), _filled((len(keys),), keys.shape[1], keys.device)
     out, lse = _results(q, *octavo.paged_attention(queries, *pages, None, lengths, return_lse=True, **options))
     return (out, lse, None) if return_attn_probs else out
 
 
-def _boundaries(cumulative: Array, name: str, longest: int) -> np.ndarray:
-    ends = indices(cumulative, name, "batch + 1")
-    sizes, longest = np.diff(ends), whole_number(longest, name.replace("cu_seqlens", "max_seqlen"), 0)
-    if not len(ends) or sizes.min(initial=0) < 0 or sizes.max(initial=0) > longest:
+def _boundaries(cumulative: Array, name: str, longest: int, device: str) -> tuple[Array, Array]:
+    """The boundaries, and the sizes between them."""
+    ends = _integers(cumulative, name, device, "batch + 1")
+    sizes, longest = ends[1:] - ends[:-1], whole_number(longest, name.replace("cu_seqlens", "max_seqlen"), 0)
+    if not len(ends) or (isinstance(sizes, np.ndarray) and ((sizes < 0) | (sizes > longest)).any()):
         raise ValueError(f"{name} must rise, in steps of at most its max_seqlen of {longest:,}")
-    return ends
+    return ends, sizes
 
 
 def flash_attn_varlen_func(
@@ -93,30 +111,28 @@ def flash_attn_varlen_func(
 ) -> Any:
     queries, keys, values = _operands(q=q, k=k, v=v)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p)
-    query_ends = _boundaries(cu_seqlens_q, "cu_seqlens_q", max_seqlen_q)
-    key_ends = _boundaries(cu_seqlens_k, "cu_seqlens_k", max_seqlen_k)
+    query_ends, query_sizes = _boundaries(cu_seqlens_q, "cu_seqlens_q", max_seqlen_q, queries.device)
+    key_ends, key_sizes = _boundaries(cu_seqlens_k, "cu_seqlens_k", max_seqlen_k, queries.device)
     check_shape(key_ends, "cu_seqlens_k", query_ends.shape, "that of cu_seqlens_q")
     if block_table is None:  # every sequence lies in one long page
         _check_axes("tokens, heads, dim", k=keys, v=values)
-        pages = _never_empty(keys[None]), _never_empty(values[None]), np.zeros((len(key_ends) - 1, 1), np.int32)
+        pages = _never_empty(keys[None]), _never_empty(values[None]), _filled((len(key_sizes), 1), 0, keys.device)
         lengths, starts = key_ends[1:], key_ends[:-1]
     else:
-        pages, lengths, starts = (keys, values, block_table), np.diff(key_ends), None
-    options |= {"query_lengths": np.diff(query_ends), "starts": starts, "return_lse": True}
+        pages, lengths, starts = (keys, values, block_table), key_sizes, None
+    options |= {"query_lengths": query_sizes, "starts": starts, "return_lse": True}
     out, lse = _results(q, *octavo.paged_attention(queries, *pages, lengths, **options))
     return (out, lse, None) if return_attn_probs else out
 
 
-def _old_lengths(cache_seqlens: Any, batch: int, capacity: int) -> np.ndarray:
-    if cache_seqlens is None or not np.ndim(cache_seqlens):
-        return np.full(batch, capacity if cache_seqlens is None else whole_number(cache_seqlens, "cache_seqlens", 0))
-    lengths = indices(cache_seqlens, "cache_seqlens").astype(np.int64)
+def _old_lengths(cache_seqlens: Any, batch: int, capacity: int, device: str) -> Array:
+    if cache_seqlens is None:
+        return _filled((batch,), capacity, device)
+    if not np.ndim(cache_seqlens):
+        return np.full(batch, whole_number(cache_seqlens, "cache_seqlens", 0))
+    lengths = _integers(cache_seqlens, "cache_seqlens", device)
     check_shape(lengths, "cache_seqlens", (batch,), "[batch]")
-    return lengths
-
-
-def _copy_of(values: Array | None, name: str, *axes: str) -> Any:
-    return None if values is None else indices(values, name, *axes).copy()
+    return lengths.astype(np.int64) if isinstance(lengths, np.ndarray) else lengths
 
 
 def flash_attn_with_kvcache(
@@ -148,32 +164,33 @@ def flash_attn_with_kvcache(
         raise ValueError("to append, give k, v and cache_seqlens")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("to rotate, give rotary_cos, rotary_sin, k and v")
-    table, starts = _copy_of(block_table, "block_table", "batch", "pages"), _copy_of(cache_leftpad, "cache_leftpad")
+    device = queries.device
+    table = None if block_table is None else _integers(block_table, "block_table", device, "batch", "pages")
+    starts = None if cache_leftpad is None else _integers(cache_leftpad, "cache_leftpad", device)
     if cache_batch_idx is not None:
-        table = _copy_of(cache_batch_idx, "cache_batch_idx", "batch")[:, None]
-    old = _old_lengths(cache_seqlens, len(queries), k_pages.shape[1] * (1 if table is None else table.shape[1]))
+        table = _integers(cache_batch_idx, "cache_batch_idx", device, "batch")[:, None]
+    old = _old_lengths(cache_seqlens, len(queries), k_pages.shape[1] * (1 if table is None else table.shape[1]), device)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {
         "starts": starts,
         "return_lse": True,
-        "out": np.empty((*queries.shape[:3], v_pages.shape[3]), queries.dtype),
+        "out": empty((*queries.shape[:3], v_pages.shape[3]), queries.dtype, device),
     }
     if keys is None:
         results = octavo.paged_attention(queries, k_pages, v_pages, table, old, **options)
         return _results(q, *results) if return_softmax_lse else like(q, results[0])
 
-    def turned(x: np.ndarray, advance: bool) -> np.ndarray:
+    def turned(x: Operand, advance: bool) -> Operand:
         if rotary_cos is None:
             return x
-        positions = old[:, None] + np.arange(x.shape[1]) * advance
-        out = np.empty(x.shape, x.dtype)
+        positions = old[:, None] + _library(old).arange(x.shape[1], device=old.device) * advance
+        out = empty(x.shape, x.dtype, device)
         return octavo.rope(x, rotary_cos, rotary_sin, positions, interleaved=rotary_interleaved, out=out)
 
     _check_axes("batch, tokens, heads, dim", k=keys)
     pages = k_pages, v_pages, table, old + keys.shape[1]
-    with octavo.Graph() as calls:  # so that every argument has been checked before the cache is written
+    with together("flash_attn_with_kvcache"):
         queries = turned(queries, bool(causal) or tuple(window_size) != (-1, -1))
         octavo.append_tokens(turned(keys, True), values, *pages, starts=starts)
         results = octavo.paged_attention(queries, *pages, **options)
-    calls.replay()
     return _results(q, *results) if return_softmax_lse else like(q, results[0])

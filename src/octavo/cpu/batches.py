@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from octavo.cpu.runtime.launch import Launch
+from octavo.cpu.runtime.compile_cache import Kernel
+from octavo.cpu.runtime.launch import Launch, check_launch
 from octavo.cpu.runtime.memory import address_of
 from octavo.cpu.simd import Bytes, Int32s, Int64s, Record, View, native
 from octavo.errors import StaleStep, UnwrittenTokens
@@ -46,6 +48,33 @@ def batch_fault(batch: Batch, rows: int, writing: bool) -> int:
     return TOO_FEW_ROWS if rows < batch.tokens else 0
 
 
+@native
+def keys_fault(address: View, rows: int, layer: int, mask_keys: int) -> int:
+    """Why the batch cannot be attended to, or 0."""
+    batch = Batch.at(address)
+    if batch_fault(batch, rows, False):
+        return batch_fault(batch, rows, False)
+    for sequence in range(batch.sequences):
+        entry = entry_of(address, sequence)
+        if entry.tokens and not entry.written.is_null and entry.written[layer] < entry.length:
+            return FAULTS * sequence + UNWRITTEN
+        if entry.tokens and mask_keys < entry.start + entry.length:
+            return FAULTS * sequence + SHORT_MASK
+    return 0
+
+
+class KeyCheck(Record):
+    batch: Bytes
+    rows: int
+    layer: int
+    mask_keys: int
+
+
+@Kernel
+def check_keys(job: KeyCheck, item: int, scratch: View) -> int:
+    return keys_fault(job.batch, job.rows, job.layer, job.mask_keys)
+
+
 class AnyBatch:
     """What ops need of a batch."""
 
@@ -55,6 +84,12 @@ class AnyBatch:
 
     def explain(self, layer: int, status: int) -> Exception:
         return ValueError(f"mask's last axis is shorter than the keys of the batch's sequence {status // FAULTS}")
+
+
+def check_keys_launch(batch: AnyBatch, rows: int, layer: int, mask_keys: int) -> Launch:
+    """Attention's checks alone, for when another device does the rest."""
+    job = KeyCheck.pack(batch.address, rows, layer, mask_keys)
+    return check_launch(check_keys.address(), job, batch, partial(batch.explain, layer))
 
 
 class Member(NamedTuple):

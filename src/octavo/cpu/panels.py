@@ -7,6 +7,7 @@ import numpy as np
 from octavo.cpu.product import DEPTH_STEP
 from octavo.cpu.runtime.memory import address_of, allocate, round_up
 from octavo.cpu.simd import Bytes, Floats, Record
+from octavo.devices import CPU
 from octavo.formats import Format
 
 PANEL_COLUMNS = 64
@@ -25,6 +26,8 @@ class Panels:
 
     Several matrices share each panel's columns equally, so that a gate lies beside its up projection.
     """
+
+    device = CPU
 
     def __init__(self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], element: Format) -> None:
         self.format = element

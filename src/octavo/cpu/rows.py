@@ -8,6 +8,7 @@ from typing import Annotated
 
 import numpy as np
 
+from octavo.arrays import row_axes
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of
 from octavo.cpu.simd import GRANULE, Bytes, Record, View, native, outlined, switch, unrolled, zeros
 from octavo.formats import F32, FLOATS, I32, I64, MASKS, Format
@@ -47,18 +48,10 @@ def number_of(element: Format) -> int:
 
 @lru_cache(maxsize=1024)
 def _layout(dtype: np.dtype, own: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
-    strides = (0,) * (len(shape) - len(own)) + tuple(stride * (n > 1) for n, stride in zip(own, strides, strict=True))
-    axes: list[list[int]] = []  # [count, stride], with evenly spaced neighbours joined
-    for count, stride in reversed(list(zip(shape[:-1], strides, strict=False))):
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1][0] *= count
-        elif count > 1:
-            axes.append([count, stride])
+    column_stride, axes = row_axes(own, strides, shape)
     if len(axes) >= _MOST_AXES:
         raise ValueError(f"an array of shape {shape} has over {_MOST_AXES} unevenly strided axes; copy it first")
-    if axes:
-        axes[-1][0] = 0
-    return Layout.pack(format_number(dtype), dtype.itemsize, strides[-1], b"".join(Axis.pack(*axis) for axis in axes))
+    return Layout.pack(format_number(dtype), dtype.itemsize, column_stride, b"".join(Axis.pack(*axis) for axis in axes))
 
 
 def rows_of(array: np.ndarray, shape: tuple[int, ...] = ()) -> bytes:

@@ -13,6 +13,7 @@ from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Record, View, native, outlined, switch, unrolled
 from octavo.cpu.simd.shuffles import PIECE_BYTES
 from octavo.cpu.strided import Paged
+from octavo.devices import Operand
 from octavo.formats import F16, F32, I64, Format
 
 _ITEM_TOKENS = 128
@@ -59,14 +60,19 @@ def check_indices(job: Bounds, item: int, scratch: View) -> int:
     return 0
 
 
-def bounds_launch(indices: np.ndarray, least: int | None, stop: int, complaint: Callable[[int, int], str]) -> Launch:
-    """Check that `least <= indices < stop`. `complaint` gets the first that is not: its place and its value."""
+def bounds_checks(indices: Operand, least: int | None, stop: int, complaint: Callable[[int, int], str]) -> list[Launch]:
+    """Check that `least <= indices < stop`, unless they are on a GPU.
+
+    `complaint` gets the first that is not: its place and its value.
+    """
+    if not isinstance(indices, np.ndarray):
+        return []
     job = Bounds.pack(rows_of(indices[..., None]), indices.size, -_UNBOUNDED if least is None else least, stop)
 
     def explain(status: int) -> Exception:
         return ValueError(complaint(status - 1, int(indices.flat[status - 1])))
 
-    return check_launch(check_indices.address(), job, indices, explain)
+    return [check_launch(check_indices.address(), job, indices, explain)]
 
 
 @native

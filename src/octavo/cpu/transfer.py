@@ -169,8 +169,8 @@ def read_tokens(job: Transfer, item: int, scratch: View, formats: tuple) -> None
     _each_sheet(job, item, scratch, formats, _load)
 
 
-def _admission(
-    batch: AnyBatch, layer: int, rows: int, writing: bool, page_size: int, places: np.ndarray | None
+def admission(
+    batch: AnyBatch, layer: int, rows: int, writing: bool, page_size: int = 0, places: np.ndarray | None = None
 ) -> list[Launch]:
     job = Admission.pack(batch.address, layer, rows, writing, page_size, 0 if places is None else address_of(places))
     return [*batch.launches, check_launch(admit.address(), job, (batch, places), partial(batch.explain, layer))]
@@ -180,8 +180,8 @@ def strided_launches(
     parts: Sequence[Paged], batch: AnyBatch, layer: int, arrays: Sequence[np.ndarray], writing: bool
 ) -> list[Launch]:
     places = np.empty(math.prod(arrays[0].shape[:-2]), np.int64)
-    admission = _admission(batch, layer, len(places), writing, parts[0].page_size, places)
-    return admission + slots.move_launches(parts, layer, arrays, places, not writing)
+    checks = admission(batch, layer, len(places), writing, parts[0].page_size, places)
+    return checks + slots.move_launches(parts, layer, arrays, places, not writing)
 
 
 def launches(pages: AnyPages, batch: AnyBatch, layer: int, arrays: Sequence[np.ndarray], writing: bool) -> list[Launch]:
@@ -192,4 +192,4 @@ def launches(pages: AnyPages, batch: AnyBatch, layer: int, arrays: Sequence[np.n
     job = Transfer.pack(pages.record, batch.address, layer, rows_of(keys), rows_of(values))
     function, items = (write_tokens if writing else read_tokens).address(pages.formats), -(-rows // SHEET_TOKENS)
     moving = launch(function, job, (pages, batch, arrays), items, threads_for(keys.size * _WORK_PER_ELEMENT))
-    return [*_admission(batch, layer, rows, writing, 0, None), moving]
+    return [*admission(batch, layer, rows, writing), moving]

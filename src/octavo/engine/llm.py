@@ -14,7 +14,7 @@ from octavo.cache.kv_cache import KVCache
 from octavo.engine.runner import Runner
 from octavo.engine.sampling import sample
 from octavo.engine.scheduler import Request, Scheduler
-from octavo.formats import float_format
+from octavo.formats import named_format
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import read_config
 from octavo.models.decoder import Decoder
@@ -54,9 +54,9 @@ class LLM:
         self, model: str | os.PathLike, weights: Any = None, kv: Any = None, *, capacity: int | None = None
     ) -> None:
         if weights is not None:
-            float_format(weights, "weights")
+            named_format(weights, "weights")
         for member in kv if isinstance(kv, tuple | list) else [] if kv is None else [kv]:
-            float_format(member, "kv")
+            named_format(member, "kv")
         self._source = Source(model)
         self.config = config = read_config(self._source)
         self.decoder = Decoder(config, Checkpoint(self._source), weights)

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from octavo.arrays import INDEX_DTYPES, Array, as_numpy, integers_from
+from octavo.arrays import INDEX_DTYPES, Array, as_operand, integers_from, off_host
 from octavo.cpu.runtime.launch import Launch
 from octavo.cpu.runtime.pool import run
+from octavo.devices import CPU
+from octavo.execution.op import Op, join
+
+if TYPE_CHECKING:
+    from octavo.gpu.launch import DeviceLaunch
 
 
 class Backlog:
@@ -36,12 +39,6 @@ class Backlog:
             self.wait()
 
 
-class Op(NamedTuple):
-    name: str
-    launches: Sequence[Launch]
-    backlogs: Sequence[Backlog] = ()
-
-
 REPLAY = "replay"  # the name of a whole graph as an op
 
 
@@ -52,6 +49,16 @@ class Destination:
 
     def accept(self, op: Op) -> None:
         raise NotImplementedError
+
+
+class Recording(Destination):
+    records = True
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+
+    def accept(self, op: Op) -> None:
+        self.ops.append(op)
 
 
 _open_blocks: ContextVar[tuple[Destination | None, ...]] = ContextVar("open_blocks", default=(None,))
@@ -96,23 +103,55 @@ def eagerly() -> Iterator[None]:
 
 def submit(name: str, launches: Sequence[Launch], backlogs: Sequence[Backlog] = (), allocated: bool = False) -> None:
     """`allocated` means that the op has made its own output, which a replay would overwrite unasked."""
+    if destination() is None:
+        run(launches)
+    else:
+        _send(Op(name, launches, backlogs), allocated)
+
+
+def submit_to_device(
+    name: str,
+    launch: "DeviceLaunch | None",
+    checks: Sequence[Launch] = (),
+    backlogs: Sequence[Backlog] = (),
+    allocated: bool = False,
+) -> None:
+    """`launch` runs if the checks pass on the CPU. It is None if there is nothing to compute."""
+    _send(Op(name, checks, backlogs, [launch], [len(checks)]) if launch else Op(name, checks, backlogs), allocated)
+
+
+def _send(op: Op, allocated: bool = False) -> None:
     current = destination()
     if current is None:
-        run(launches)
+        op.run()
     elif allocated and current.records:
-        raise ValueError(f"{name} needs out= while a Graph is being captured")
+        raise ValueError(f"{op.name} needs out= while a Graph is being captured")
     else:
-        current.accept(Op(name, launches, backlogs))
+        current.accept(op)
 
 
-def indices(values: Array | Sequence, name: str, *axes: str) -> np.ndarray:
-    """Lengths, tables, slots or positions with these axes. A stream gets a copy; a graph reads them in place."""
+@contextmanager
+def together(name: str) -> Iterator[None]:
+    """Make the block's ops one, so that none runs until all their arguments have been checked. They need `out=`."""
+    enter(recording := Recording())
+    try:
+        yield
+    finally:
+        leave()
+    _send(join(name, recording.ops))
+
+
+def indices(values: Array | Sequence, name: str, *axes: str, device: str = CPU) -> Any:
+    """Lengths, tables, slots or positions with these axes, on the CPU or on the call's `device`.
+
+    A stream gets a copy; a graph reads them in place.
+    """
     if isinstance(values, list | tuple | range):
         if capturing():
             raise TypeError(f"{name} must be an array while a Graph is being captured, as replay reads it in place")
         array = integers_from(values, name)
     else:
-        array = as_numpy(values, name, INDEX_DTYPES)
+        array = as_operand(values, name, device if off_host(values) else CPU, INDEX_DTYPES)
         array = array.copy() if queuing() else array
     if axes and array.ndim != len(axes):
         raise ValueError(f"{name} has shape {array.shape}, but must be [{', '.join(axes)}]")

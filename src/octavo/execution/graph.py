@@ -8,17 +8,8 @@ from typing import NamedTuple, Self
 from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.lock import LOCK
 from octavo.execution import dispatch
-from octavo.execution.dispatch import REPLAY, Destination, Op
-
-
-class _Recording(Destination):
-    records = True
-
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-
-    def accept(self, op: Op) -> None:
-        self.ops.append(op)
+from octavo.execution.dispatch import REPLAY, Recording
+from octavo.execution.op import Op, join
 
 
 class _Captured(NamedTuple):
@@ -28,9 +19,12 @@ class _Captured(NamedTuple):
 
 
 def _join(ops: list[Op]) -> _Captured:
-    launches = [launch for op in ops for launch in op.launches]
-    backlogs = list({backlog for op in ops for backlog in op.backlogs})
-    return _Captured([op.name for op in ops], Op(REPLAY, launches, backlogs), pool.Program(launches))
+    whole = join(REPLAY, ops)
+    if whole.on_device:
+        from octavo.gpu.launch import DeviceGraph
+
+        whole = whole._replace(graph=DeviceGraph(whole.on_device))
+    return _Captured([op.name for op in ops], whole, pool.Program(whole.launches))
 
 
 class Graph:
@@ -74,12 +68,12 @@ class Graph:
         for backlog in whole.backlogs:
             backlog.wait()
         with LOCK:  # so that no other thread changes a step meanwhile
-            pool.run_program(program)
+            whole.run(program)
 
     @staticmethod
-    def _begin() -> _Recording:
+    def _begin() -> Recording:
         dispatch.refuse_in_capture("another capture")
-        dispatch.enter(recording := _Recording())
+        dispatch.enter(recording := Recording())
         return recording
 
     def _require_capture(self) -> _Captured:

@@ -14,7 +14,8 @@ from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.launch import Launch
 from octavo.errors import OctavoError
 from octavo.execution import dispatch
-from octavo.execution.dispatch import REPLAY, Destination, Op
+from octavo.execution.dispatch import REPLAY, Destination
+from octavo.execution.op import Op
 
 Task = Callable[[], object] | Sequence[Launch]
 
@@ -55,11 +56,15 @@ class Stream(Destination):
 
     def synchronize(self, pending: int = 0) -> None:
         """Wait until at most `pending` calls are left. Then raise the first error since last time, if any."""
-        self._wait_for(self._queued - whole_number(pending, "pending", 0))
+        self.wait(pending)
         with self._changed:
             error, self._error = self._error, None
         if error:
             raise error
+
+    def wait(self, pending: int = 0) -> None:
+        """Like `synchronize`, but leave any error for that to raise."""
+        self._wait_for(self._queued - whole_number(pending, "pending", 0))
 
     def help_out(self) -> None:
         """If one task is left and has not begun, run it on this thread, which saves waking two others.
@@ -72,7 +77,7 @@ class Stream(Destination):
             self._perform(tasks)
 
     def accept(self, op: Op) -> None:
-        wait = partial(self._wait_for, self._queue(op.launches))
+        wait = partial(self._wait_for, self._queue(op.task()))
         for backlog in op.backlogs:
             backlog.add(self, wait, follows_steps=op.name == REPLAY)
 

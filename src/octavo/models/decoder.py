@@ -79,13 +79,13 @@ class Decoder:
 
         # The largest tensors first, so that their passing copies never add to the peak of memory.
         self.config, self.embeddings = config, table("model.embed_tokens.weight")
-        self.dtype = dtype = self.embeddings.panels.format.name
+        self.dtype = dtype = self.embeddings.weights.format.name
         self.head = self.embeddings if config.tied_embeddings else table("lm_head.weight")
         self.layers = [Layer(config, checkpoint, number, dtype) for number in range(config.layers)]
         self.norm = checkpoint.tensor("model.norm.weight", config.hidden)
 
     def embed(self, token_ids: np.ndarray, positions: np.ndarray, x: Activations) -> None:
-        x.hidden[:] = self.embeddings.panels.rows(token_ids)
+        x.hidden[:] = self.embeddings.weights.rows(token_ids)
         angles = positions[:, None] * self.config.rope_frequencies  # in float64, as fp32 blurs distant positions
         x.cos[:], x.sin[:] = np.cos(angles), np.sin(angles)
 

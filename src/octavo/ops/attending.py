@@ -4,25 +4,24 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from octavo.arrays import (
     MASK_DTYPES,
     REAL_DTYPES,
     Array,
-    as_numpy,
+    as_operand,
     check_broadcast,
     check_shape,
+    empty,
     finite_number,
     like,
     output,
     whole_number,
 )
-from octavo.cpu.attention.arguments import UNBOUNDED
-from octavo.cpu.attention.launches import launches, pack_options
-from octavo.cpu.batches import AnyBatch
-from octavo.cpu.pages import AnyPages
+from octavo.cpu.attention.launches import launches
+from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import Backlog, submit
+from octavo.formats import F32
+from octavo.scoring import UNBOUNDED, Scoring
 
 _MAX_QUERY_OFFSET = 1 << 31
 
@@ -52,51 +51,54 @@ def _window(window: Any, causal: bool) -> tuple[int, int]:
     return min(left, UNBOUNDED), 0 if causal else min(right, UNBOUNDED)
 
 
-def _options(head_dim: int, scale: Any, causal: bool, window: Any, softcap: Any, offset: Any, *biases: Any) -> bytes:
-    return pack_options(
+def _scoring(head_dim: int, scale: Any, causal: bool, window: Any, softcap: Any, offset: Any, *biases: Any) -> Scoring:
+    return Scoring(
         head_dim**-0.5 if scale is None else finite_number(scale, "scale"),
         0.0 if softcap is None else finite_number(softcap, "softcap", 0),
-        _window(window, causal),
+        *_window(window, causal),
         whole_number(offset, "query_offset", -_MAX_QUERY_OFFSET, _MAX_QUERY_OFFSET),
         *biases,
     )
 
 
 @lru_cache(maxsize=64)
-def _default_options(head_dim: int) -> bytes:
-    return _options(head_dim, None, True, None, None, 0)
+def _default_scoring(head_dim: int) -> Scoring:
+    return _scoring(head_dim, None, True, None, None, 0)
 
 
-def _per_head(values: Array | None, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+def _per_head(values: Array | None, name: str, device: str, shape: tuple[int, ...]) -> Operand | None:
     if values is None:
         return None
-    array = as_numpy(values, name, REAL_DTYPES)
+    array = as_operand(values, name, device, REAL_DTYPES)
     if array.shape != shape[-1:]:
         check_shape(array, name, shape, "[q_heads]" if len(shape) == 1 else "[sequences, q_heads], or else [q_heads]")
     return array
 
 
-def _mask(mask: Array | None, rows: tuple[int, ...]) -> np.ndarray | None:
+def _mask(mask: Array | None, device: str, rows: tuple[int, ...]) -> Operand | None:
     if mask is None:
         return None
-    array = as_numpy(mask, "mask", MASK_DTYPES)
+    array = as_operand(mask, "mask", device, MASK_DTYPES)
     check_broadcast(array, "mask", (*rows, *(array.shape[-1:] or (1,))))
     return array if array.ndim else array[None]
 
 
 def attend(
     q: Array,
-    queries: np.ndarray,
-    pages: AnyPages,
+    queries: Any,
+    pages: Any,
     layer: int,
-    batch: AnyBatch,
+    batch: Any,
     options: Options,
     backlogs: Sequence[Backlog] = (),
-    kept: Sequence[np.ndarray] = (),
+    kept: Sequence[Operand] = (),
 ) -> Any:
-    """`queries` is `q` in NumPy, with its token axes checked. `kept` are arrays that the output may not overlap."""
+    """`queries` is `q` as an operand, with its token axes checked. `kept` are arrays that the output may not overlap.
+
+    `pages` and `batch` are an `AnyPages` and an `AnyBatch` on the CPU, and a `Layer` and a `Batch` on a GPU.
+    """
     scale, causal, window, softcap, slopes, sinks, mask, offset, return_lse, out = options
-    rows, heads = queries.shape[:-1], queries.shape[-2]
+    rows, heads, device = queries.shape[:-1], queries.shape[-2], queries.device
     if queries.shape[-1] != pages.key_dim or not heads or heads % pages.heads:
         raise ValueError(
             f"q has shape {queries.shape}, but must have a multiple of {pages.heads} heads "
@@ -104,12 +106,17 @@ def attend(
         )
     tables: tuple = ()
     if scale is window is softcap is slopes is sinks is mask is None and causal and not offset:
-        packed = _default_options(pages.key_dim)
+        scoring = _default_scoring(pages.key_dim)
     else:
-        slopes = _per_head(slopes, "alibi_slopes", (batch.most_sequences, heads))
-        tables = _mask(mask, rows), slopes, _per_head(sinks, "sinks", (heads,))
-        packed = _options(pages.key_dim, scale, causal, window, softcap, offset, rows, batch.most_sequences, *tables)
-    result, returned = output(out, q, (*rows, pages.value_dim), queries.dtype, (queries,), (*tables, *kept))
-    lse = np.empty(rows, np.float32) if return_lse else None
-    submit("attention", launches(queries, result, lse, pages, batch, layer, packed, tables), backlogs, out is None)
+        slopes = _per_head(slopes, "alibi_slopes", device, (batch.most_sequences, heads))
+        tables = _mask(mask, device, rows), slopes, _per_head(sinks, "sinks", device, (heads,))
+        scoring = _scoring(pages.key_dim, scale, causal, window, softcap, offset, *tables)
+    result, returned = output(out, q, (*rows, pages.value_dim), queries, (queries,), (*tables, *kept))
+    lse = empty(rows, F32.dtype, device) if return_lse else None
+    if device == CPU:
+        submit("attention", launches(queries, result, lse, pages, batch, layer, scoring), backlogs, out is None)
+    else:
+        from octavo.ops import on_gpu
+
+        on_gpu.attend(queries, result, lse, pages, batch, layer, scoring, backlogs, out is None)
     return returned if lse is None else (returned, like(q, lse))

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from octavo.arrays import REAL_DTYPES, Array, as_numpy, check_shape, like, output, whole_number
+from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output, whole_number
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.step import Step, batch_of
 from octavo.cpu.attention import merging
 from octavo.cpu.rowwise import MAX_COLUMNS
 from octavo.cpu.runtime.lock import LOCK
-from octavo.execution.dispatch import submit
+from octavo.devices import CPU
+from octavo.execution.dispatch import submit, submit_to_device
+from octavo.formats import F32
 from octavo.ops.attending import Options, attend
 
 
@@ -39,7 +39,7 @@ def attention(
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
-    queries, layer = as_numpy(q, "q"), cache.check_layer(layer)
+    queries, layer = as_operand(q, "q", cache.place), cache.check_layer(layer)
     options = Options(scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset, return_lse, out)
     cache.backlog.wait_if_eager()
     with LOCK:
@@ -48,13 +48,19 @@ def attention(
             raise ValueError(
                 f"q has shape {queries.shape}, but must be [tokens, q_heads, head_dim] with {tokens} tokens"
             )
-        return attend(q, queries, cache.pages, layer, batch, options, (cache.backlog,))
+        if cache.place == CPU:
+            return attend(q, queries, cache.pages, layer, batch, options, (cache.backlog,))
+        from octavo.ops import on_gpu
+
+        both = on_gpu.step_batch(cache.place, step.on_device().batch, batch)
+        return attend(q, queries, cache.pages.layers[layer], layer, both, options, (cache.backlog,))
 
 
 def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array | None = None) -> tuple[Array, Array]:
     """Join attention over disjoint sets of keys: outputs [..., dim] and their LSEs [...], into one of each."""
-    parts = [as_numpy(part, "outputs") for part in outputs]
-    logits = [as_numpy(part, "lses", REAL_DTYPES) for part in lses]
+    parts = as_operands(outputs, "outputs")
+    device = parts[0].device if parts else ""
+    logits = [as_operand(part, "lses", device, REAL_DTYPES) for part in lses]
     if not parts or len(parts) != len(logits):
         raise ValueError(f"outputs and lses must have one length, at least 1, not {len(parts)} and {len(logits)}")
     shape = parts[0].shape
@@ -62,7 +68,12 @@ def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array 
     for part, logit in zip(parts, logits, strict=True):
         check_shape(part, "one of outputs", shape)
         check_shape(logit, "one of lses", shape[:-1])
-    result, returned = output(out, outputs[0], shape, parts[0].dtype, parts, logits)
-    lse = np.empty(shape[:-1], np.float32)
-    submit("merge_states", merging.launches(parts, logits, result, lse), allocated=out is None)
+    result, returned = output(out, outputs[0], shape, parts[0], parts, logits)
+    lse = empty(shape[:-1], F32.dtype, device)
+    if device == CPU:
+        submit("merge_states", merging.launches(parts, logits, result, lse), allocated=out is None)
+    else:
+        from octavo.gpu.attention.merging import launch
+
+        submit_to_device("merge_states", launch(parts, logits, result, lse), allocated=out is None)
     return returned, like(outputs[0], lse)

@@ -2,12 +2,10 @@
 
 import math
 
-import numpy as np
-
 from octavo.arrays import (
     REAL_DTYPES,
     Array,
-    as_numpy,
+    as_operand,
     check_broadcast,
     check_shape,
     finite_number,
@@ -15,31 +13,43 @@ from octavo.arrays import (
     whole_number,
 )
 from octavo.cpu import rowwise
-from octavo.cpu.slots import bounds_launch
-from octavo.execution.dispatch import indices, submit
+from octavo.cpu.slots import bounds_checks
+from octavo.devices import CPU, Operand
+from octavo.execution.dispatch import indices, submit, submit_to_device
 
 
-def _last_axis(x: np.ndarray) -> int:
+def _last_axis(x: Operand) -> int:
     return whole_number(x.shape[-1] if x.ndim else 0, "the last axis of x", 1, rowwise.MAX_COLUMNS)
 
 
 def rms_norm(x: Array, weight: Array, eps: float = 1e-6, *, out: Array | None = None) -> Array:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis."""
-    rows, gains = as_numpy(x, "x"), as_numpy(weight, "weight", REAL_DTYPES)
+    rows = as_operand(x, "x")
+    gains, eps = as_operand(weight, "weight", rows.device, REAL_DTYPES), finite_number(eps, "eps", 0)
     check_shape(gains, "weight", (_last_axis(rows),), "the last axis of x")
-    result, returned = output(out, x, rows.shape, rows.dtype, (rows,), (gains,))
-    submit("rms_norm", rowwise.norm_launches(rows, gains, finite_number(eps, "eps", 0), result), allocated=out is None)
+    result, returned = output(out, x, rows.shape, rows, (rows,), (gains,))
+    if rows.device == CPU:
+        submit("rms_norm", rowwise.norm_launches(rows, gains, eps, result), allocated=out is None)
+    else:
+        from octavo.gpu.rowwise import norm_launch
+
+        submit_to_device("rms_norm", norm_launch(rows, gains, eps, result), allocated=out is None)
     return returned
 
 
 def add(x: Array, y: Array, *, out: Array | None = None) -> Array:
     """`x + y`, where `y` broadcasts to the shape of `x`."""
-    left = as_numpy(x, "x")
+    left = as_operand(x, "x")
     if not left.ndim:
         raise ValueError("x must have at least one axis")
-    check_broadcast(right := as_numpy(y, "y"), "y", left.shape)
-    result, returned = output(out, x, left.shape, left.dtype, (left, right))
-    submit("add", rowwise.add_launches(left, right, result), allocated=out is None)
+    check_broadcast(right := as_operand(y, "y", left.device), "y", left.shape)
+    result, returned = output(out, x, left.shape, left, (left, right))
+    if left.device == CPU:
+        submit("add", rowwise.add_launches(left, right, result), allocated=out is None)
+    else:
+        from octavo.gpu.rowwise import add_launch
+
+        submit_to_device("add", add_launch(left, right, result), allocated=out is None)
     return returned
 
 
@@ -57,7 +67,8 @@ def rope(
     Token `n` takes row `positions[n]` of the tables, or row `n`. Column `i` is paired with `i + pairs` or,
     if `interleaved`, column `2 * i` with `2 * i + 1`. With `positions`, the tokens may have several axes.
     """
-    rows, cosines, sines = as_numpy(x, "x"), as_numpy(cos, "cos", REAL_DTYPES), as_numpy(sin, "sin", REAL_DTYPES)
+    rows = as_operand(x, "x")
+    cosines, sines = as_operand(cos, "cos", rows.device, REAL_DTYPES), as_operand(sin, "sin", rows.device, REAL_DTYPES)
     if rows.ndim < 3 or (rows.ndim > 3 and positions is None):
         raise ValueError(f"x has shape {rows.shape}, but must be [tokens, heads, dim]")
     if cosines.ndim != 2 or 2 * cosines.shape[1] > _last_axis(rows):
@@ -69,12 +80,17 @@ def rope(
 
     places, checks = None, []
     if positions is not None:
-        places = indices(positions, "positions")
+        places = indices(positions, "positions", device=rows.device)
         check_shape(places, "positions", rows.shape[:-2], "[tokens]")
-        checks = [bounds_launch(places, 0, len(cosines), complaint)]
+        checks = bounds_checks(places, 0, len(cosines), complaint)
     elif math.prod(rows.shape[:-2]) > len(cosines):
         raise ValueError(complaint(len(cosines), len(cosines)))
-    result, returned = output(out, x, rows.shape, rows.dtype, (rows,), (cosines, sines, places))
-    rotation = rowwise.rope_launch(rows, cosines, sines, places, bool(interleaved), result)
-    submit("rope", [*checks, rotation], allocated=out is None)
+    result, returned = output(out, x, rows.shape, rows, (rows,), (cosines, sines, places))
+    operands = rows, cosines, sines, places, bool(interleaved), result
+    if rows.device == CPU:
+        submit("rope", [*checks, rowwise.rope_launch(*operands)], allocated=out is None)
+    else:
+        from octavo.gpu.rowwise import rope_launch
+
+        submit_to_device("rope", rope_launch(*operands), checks, allocated=out is None)
     return returned

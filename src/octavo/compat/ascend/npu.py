@@ -2,8 +2,10 @@
 
 An `NPUGraph` is a list of steps: Octavo graphs, and the events between them. A task group is a graph of its own.
 Outside a capture, calls run at once whichever stream is current, since a torch program would not wait for them.
+On a GPU, every stream stands for torch's current CUDA stream.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,13 +17,13 @@ from octavo.execution.dispatch import eagerly
 
 
 class Stream:
-    """Its work is always finished, so there is never anything to wait for."""
+    """Streams share one order, so none ever has to wait for another."""
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self._update: ExitStack | None = None
 
     def synchronize(self) -> None:
-        pass
+        synchronize()
 
     def wait_stream(self, stream: "Stream") -> None:
         pass
@@ -32,7 +34,7 @@ class NPUGraph:
         self._steps: list[Callable[[], None]] | None = None
 
     def replay(self) -> None:
-        """The outputs are ready when this returns."""
+        """On the CPU, the outputs are ready when this returns."""
         if self._steps is None:
             raise ValueError("this NPUGraph has not been captured")
         with eagerly():
@@ -67,7 +69,8 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def synchronize(device: Any = None) -> None:
-    pass
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 @contextmanager

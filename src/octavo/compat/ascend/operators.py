@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import INDEX_DTYPES, MOVED_DTYPES, REAL_DTYPES, Array, as_numpy, integers_from, like, whole_number
-from octavo.execution.dispatch import refuse_in_capture
+from octavo.arrays import (
+    MOVED_DTYPES,
+    REAL_DTYPES,
+    Array,
+    as_operand,
+    empty,
+    integers_from,
+    like,
+    off_host,
+    whole_number,
+)
+from octavo.devices import Operand
+from octavo.execution.dispatch import indices, refuse_in_capture
 
 _WORKSPACE_BYTES = 1  # Octavo has its own
 
@@ -17,12 +28,12 @@ def _lengths(values: Any, name: str) -> Array:
     return integers_from(values, name) if isinstance(values, list | tuple) else values
 
 
-def _mask(mask: Array | None, mask_type: int, tokens: int, heads: int) -> np.ndarray | None:
+def _mask(mask: Array | None, mask_type: int, tokens: int, heads: int, device: str) -> Operand | None:
     if not whole_number(mask_type, "mask_type", 0, 2):
         return None
     if mask is None:
         raise ValueError(f"mask_type is {mask_type}, but there is no mask")
-    array = as_numpy(mask, "mask", REAL_DTYPES)
+    array = as_operand(mask, "mask", device, REAL_DTYPES)
     forms = [(1,), (tokens, 1)] if mask_type == 1 else [(tokens, heads, 1), (tokens, 1, 1), (heads, 1)]
     if array.shape[:-1] not in forms:
         shapes = " or ".join(f"[{', '.join(map(str, form))}, keys]" for form in forms)
@@ -45,8 +56,8 @@ def _npu_paged_attention_v2(
     workspace: Array | None = None,
     out: Array,
 ) -> Array:
-    q = as_numpy(query, "query")
-    keys = as_numpy(key_cache, "key_cache")
+    q = as_operand(query, "query")
+    keys = as_operand(key_cache, "key_cache", q.device)
     lengths = _lengths(context_lens, "context_lens")
     if q.ndim != 3 or keys.ndim != 4 or getattr(lengths, "shape", ()) != q.shape[:1]:
         raise ValueError(
@@ -59,13 +70,13 @@ def _npu_paged_attention_v2(
             f"num_heads is {num_heads} and num_kv_heads {num_kv_heads or num_heads}, "
             f"but query has {heads} heads and key_cache {kv_heads}"
         )
-    bias = _mask(mask, mask_type, len(q), heads)
+    bias = _mask(mask, mask_type, len(q), heads, q.device)
     return octavo.paged_attention(q, keys, value_cache, block_table, lengths, scale=scale_value, mask=bias, out=out)
 
 
 def _npu_paged_attention_v2_get_workspace(query: Array, *arguments: Any, **keywords: Any) -> Array:
     inspect.signature(_npu_paged_attention_v2).bind(query, *arguments, **keywords, workspace=None)
-    return like(query, np.zeros(_WORKSPACE_BYTES, np.uint8))
+    return like(query, empty((_WORKSPACE_BYTES,), np.dtype(np.uint8), as_operand(query, "query").device))
 
 
 def _npu_paged_attention_mla(
@@ -79,7 +90,8 @@ def _npu_paged_attention_mla(
     mla_vheadsize: int,
     out: Array,
 ) -> Array:
-    keys = np.atleast_1d(as_numpy(key_cache, "key_cache"))
+    keys = as_operand(key_cache, "key_cache")
+    keys = keys if keys.ndim else keys[None]
     values = keys[..., : whole_number(mla_vheadsize, "mla_vheadsize", 1, keys.shape[-1])]
     options: dict[str, Any] = {"num_kv_heads": num_kv_heads, "num_heads": num_heads, "scale_value": scale_value}
     return _npu_paged_attention_v2(query, keys, block_table, context_lens, value_cache=values, out=out, **options)
@@ -93,8 +105,8 @@ def kv_cache_operation(
     new_kv: Array, layer_id: Any, cache: Array, token_offset: Any, seq_len: Any, batch_run_status: Any = None
 ) -> Array:
     """Append packed rows [tokens, hidden] to a dense cache. `token_offset` holds the lengths after the append."""
-    rows = as_numpy(new_kv, "new_kv", MOVED_DTYPES)
-    dense = as_numpy(cache, "cache", (rows.dtype,))
+    rows = as_operand(new_kv, "new_kv", dtypes=MOVED_DTYPES)
+    dense = as_operand(cache, "cache", rows.device, (rows.dtype,))
     if rows.ndim != 2 or dense.ndim not in (3, 4):
         raise ValueError(
             f"new_kv and cache have shapes {rows.shape} and {dense.shape}, "
@@ -103,7 +115,7 @@ def kv_cache_operation(
     if dense.ndim == 4:
         if hasattr(layer_id, "__dlpack__"):
             refuse_in_capture("a layer_id that is a tensor, which a replay would not read again,")
-            layer_id = as_numpy(layer_id, "layer_id", INDEX_DTYPES)
+            layer_id = indices(layer_id.tolist() if off_host(layer_id) else layer_id, "layer_id")
         [layer] = np.ravel(layer_id) if np.size(layer_id) == 1 else [layer_id]
         dense = dense[whole_number(layer, "layer_id", 0, len(dense) - 1)]
     octavo.append_tokens(

@@ -13,7 +13,6 @@ from octavo.cpu.simd import Bytes, Floats, Record, native
 
 BLOCK = SHEET_TOKENS
 SPAN = 8 * BLOCK
-UNBOUNDED = 1 << 40  # a side of a window
 MOST_UNIT_ROWS = 192  # more would push their queries and states out of the L2 cache
 
 

@@ -1,10 +1,11 @@
 """The launches of one attention call."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from octavo.cpu.attention.arguments import MOST_UNIT_ROWS, UNBOUNDED, Attention, Options, Piece, Plan, Unit
+from octavo.cpu.attention.arguments import MOST_UNIT_ROWS, Attention, Options, Piece, Plan, Unit
 from octavo.cpu.attention.desk import BAND_ROWS
 from octavo.cpu.attention.kernel import attend
 from octavo.cpu.attention.plan import plan_attention
@@ -15,32 +16,26 @@ from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, check_launch, planned_launch
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of, round_up, workspace
 from octavo.formats import F32
+from octavo.scoring import Scoring
 
 _PARTIAL_BYTES = 64 << 20  # units are not split beyond this, so memory never grows with queries times keys
 _SPARE_PIECES_PER_THREAD = 64
-_SMALLEST_PLAIN_SCALE = 1e-20  # a smaller one could not be folded into the exponent
 
 
-def pack_options(
-    scale: float,
-    softcap: float,
-    window: tuple[int, int],
-    query_offset: int,
-    rows: tuple[int, ...] = (),
-    sequences: int = 0,
-    mask: np.ndarray | None = None,
-    slopes: np.ndarray | None = None,
-    sinks: np.ndarray | None = None,
-) -> bytes:
+def _pack_options(scoring: Scoring, rows: tuple[int, ...] = (), sequences: int = 0) -> bytes:
     """`rows` is the shape of the queries, less their last axis."""
-    biased = bool(softcap) or mask is not None or slopes is not None or scale < _SMALLEST_PLAIN_SCALE
+    arrays: tuple[Any, ...] = scoring.mask, scoring.slopes, scoring.sinks
+    mask, slopes, sinks = arrays
     return Options.pack(
-        *(scale, softcap, biased, *window, query_offset),
-        UNBOUNDED if mask is None or mask.shape[-1] == 1 else mask.shape[-1],
+        *(scoring.scale, scoring.softcap, scoring.biased, scoring.left, scoring.right, scoring.query_offset),
+        scoring.mask_keys,
         NO_ROWS if mask is None else rows_of(mask, (*rows, mask.shape[-1])),
         NO_ROWS if slopes is None else rows_of(slopes[..., None], (sequences, rows[-1], 1)),
         NO_ROWS if sinks is None else rows_of(sinks[:, None]),
     )
+
+
+_pack_numbers: Any = lru_cache(maxsize=64)(_pack_options)
 
 
 @lru_cache(maxsize=256)
@@ -60,8 +55,7 @@ def launches(
     pages: AnyPages,
     batch: AnyBatch,
     layer: int,
-    options: bytes,
-    option_arrays: object,
+    scoring: Scoring,
 ) -> list[Launch]:
     heads, rows, threads = queries.shape[-2], queries.size // pages.key_dim, thread_count()
     unit_rows, pieces_at, partials_at = _plan_offsets(rows, batch.most_sequences * pages.heads, threads)
@@ -77,12 +71,16 @@ def launches(
         unit_rows,
         threads,
     )
+    if scoring.mask is scoring.slopes is scoring.sinks is None:
+        options = _pack_numbers(scoring)
+    else:
+        options = _pack_options(scoring, queries.shape[:-1], batch.most_sequences)
     lse_address = 0 if lse is None else address_of(lse)
     call = Attention.pack(
         *(rows_of(queries), rows_of(out), lse_address, rows // heads, heads // pages.heads),
         *(layer, pages.record, batch.address, options, plan),
     )
-    arrays = queries, out, lse, pages, batch, option_arrays, space
+    arrays = queries, out, lse, pages, batch, scoring, space
     return [
         *batch.launches,
         check_launch(plan_attention.address(), call, arrays, partial(batch.explain, layer)),

@@ -12,7 +12,7 @@ from octavo.cpu.attention.arguments import (
     visible_keys,
 )
 from octavo.cpu.attention.state import VALUES, clear, finish
-from octavo.cpu.batches import FAULTS, SHORT_MASK, UNWRITTEN, Batch, batch_fault, entry_of
+from octavo.cpu.batches import Batch, entry_of, keys_fault
 from octavo.cpu.pages import Spacing
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import WORK_PER_THREAD, Extent
@@ -108,15 +108,9 @@ def _fill_padding(call: Attention, scratch: View) -> None:
 
 @Kernel
 def plan_attention(call: Attention, item: int, scratch: View) -> int:
-    batch = Batch.at(call.batch)
-    if batch_fault(batch, call.tokens, False):
-        return batch_fault(batch, call.tokens, False)
-    for sequence in range(batch.sequences):
-        entry = entry_of(call.batch, sequence)
-        if entry.tokens and not entry.written.is_null and entry.written[call.layer] < entry.length:
-            return FAULTS * sequence + UNWRITTEN
-        if entry.tokens and call.options.mask_keys < entry.start + entry.length:
-            return FAULTS * sequence + SHORT_MASK
+    fault = keys_fault(call.batch, call.tokens, call.layer, call.options.mask_keys)
+    if fault:
+        return fault
     _fill_padding(call, scratch)
     units, work = _list_units(call), 0
     for number in range(units):

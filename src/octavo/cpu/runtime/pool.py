@@ -113,6 +113,10 @@ def _pool() -> ThreadPool:
     return _pools[0]
 
 
+def attempt(program: Program) -> Failure | None:
+    return _pool().attempt(program)
+
+
 def run_program(program: Program) -> None:
     if failure := _pool().attempt(program):
         raise failure.error
@@ -127,7 +131,7 @@ def run_each(ops: Sequence[Sequence[Launch]]) -> None:
     """Like `run`, but a failure stops only its own op. The first is raised at the end."""
     launches, ends = list(chain.from_iterable(ops)), list(accumulate(map(len, ops)))
     start, errors = 0, []
-    while failure := _pool().attempt(Program(launches[start:])):
+    while failure := attempt(Program(launches[start:])):
         errors.append(failure.error)
         start = ends[bisect_right(ends, start + failure.number)]
     if errors:

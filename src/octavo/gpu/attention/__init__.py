@@ -1,0 +1,1 @@
+"""One attention kernel for decode, prefill and mixed batches, on every layout and format."""
