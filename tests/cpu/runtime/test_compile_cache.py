@@ -59,3 +59,20 @@ def test_it_runs_where_nothing_can_be_written(start, tmp_path):
 def test_importing_is_light():
     heavy = "{'numba', 'llvmlite.binding', 'torch', 'triton', 'transformers', 'huggingface_hub'}"
     assert output_of(f"import sys, octavo; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_a_kernel_loads_when_free_address_space_is_in_pieces_far_apart():
+    program = """
+        import mmap, numpy as np, octavo
+        from octavo.cpu.simd import llvm
+
+        def load_beside_a_distant_gap(code, load=llvm.load):
+            plugs = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20000)]
+            with mmap.mmap(-1, mmap.PAGESIZE):
+                wall = octavo.KVCache(1, 8, 128, 1 << 24)
+            return load(code)
+
+        llvm.load, pages = load_beside_a_distant_gap, np.ones((1, 4, 2, 8), np.float32)
+        print(octavo.paged_attention(pages[0, :1], pages, pages, None, [3]).sum())
+    """
+    assert output_of(program) == "16.0"

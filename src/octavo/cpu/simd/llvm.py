@@ -68,7 +68,8 @@ def assembly(module: binding.ModuleRef, target: Target) -> str:
 
 @cache
 def _linker() -> binding.LLJIT:
-    return _never_freed(binding.create_lljit_compiler())
+    # The default linker maps code and constants separately, and aborts if they land over 2 GB apart.
+    return _never_freed(binding.create_lljit_compiler(use_jit_link=True))
 
 
 def _never_freed(owner: object) -> binding.LLJIT:
