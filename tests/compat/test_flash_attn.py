@@ -5,16 +5,18 @@ from support.plain_torch import assert_near, attend, gathered, shuffled_table
 import octavo
 from octavo.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
-each_option = pytest.mark.parametrize(
-    "options",
-    [
+
+@pytest.fixture(
+    params=[
         {},
         {"causal": True},
         {"window": (20, 2), "scale": 0.5},
-        {"causal": True, "softcap": 5.0, "slopes": torch.arange(4) / 9},
+        {"causal": True, "softcap": 5.0, "slopes": True},
     ],
     ids=["plain", "causal", "window", "biased"],
 )
+def options(request):
+    return request.param | ({"slopes": torch.arange(4) / 9} if "slopes" in request.param else {})
 
 
 def flash(options):
@@ -32,7 +34,6 @@ def assert_sequences(outs, lses, expected, tolerance=1e-4):
         assert_near(lse, their_lse, tolerance)
 
 
-@each_option
 @pytest.mark.parametrize(("queries", "keys"), [(70, 70), (5, 130), (9, 4), (3, 0)])
 @pytest.mark.every_device(interpreted=False)
 def test_dense(options, queries, keys):
@@ -43,7 +44,6 @@ def test_dense(options, queries, keys):
     assert torch.equal(flash_attn_func(q, k, v, **flash(options)), out)
 
 
-@each_option
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.every_device
 def test_varlen(options, paged):
@@ -71,7 +71,6 @@ def rotated(x, angles, interleaved):
     return x
 
 
-@each_option
 @pytest.mark.parametrize("interleaved", [None, False, True])
 @pytest.mark.parametrize("cache_kind", ["dense", "indexed", "padded", "paged"])
 @pytest.mark.every_device

@@ -141,6 +141,25 @@ def test_error_is_at_most_twice_that_of_naive_torch(dtype, length, count, sharpn
 
 
 @needs_gpu
+@pytest.mark.parametrize("layout", ["cache", "vllm"])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(35, 11), (96, 32), (48, 16), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)],
+)
+def test_wide_tiles_in_the_quick_and_the_careful_sweep(layout, dim, value_dim):
+    batch = Batch.random([300, 200], [70, 40], "f16", 2, dim, value_dim)
+    q = batch.queries(4, "f16", scale=2)
+    expected, batch.values[0][-1] = batch.expected(q)[0], np.nan  # the last tile of one sequence is swept again
+    pages = scatter(batch.keys, batch.values, 16, "vllm")
+    if layout == "cache":
+        actual = Batch(batch.keys, batch.values, batch.counts, "f16").attend(q)[0]
+    else:
+        actual = octavo.paged_attention(q, *pages, layout, query_lengths=batch.counts)
+    assert np.isnan(actual[69]).all()
+    assert_close(np.delete(actual, 69, 0), np.delete(expected, 69, 0), "f16")
+
+
+@needs_gpu
 @pytest.mark.parametrize("dtype", ["f16", "int8"])
 def test_a_large_mixed_batch(dtype):
     lengths, counts = [40000, 3000, *range(1, 6000, 97)], [1, 700, *[1] * 62]

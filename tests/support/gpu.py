@@ -79,7 +79,7 @@ def _mirrored(function):
             for region, copy in copies:
                 region[:] = copy.cpu().numpy()
         originals = {id(tensors[key]): array for key, array in arrays.items()}
-        if any(isinstance(x, torch.Tensor) for x in leaves):
+        if any("float" in str(getattr(x, "dtype", "")) for x in leaves if not isinstance(x, np.ndarray)):
             return result
         return tree_map(lambda x: originals[id(x)] if id(x) in originals else to_numpy(x), result)
 

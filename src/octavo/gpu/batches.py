@@ -157,9 +157,10 @@ def make_plan(
     numbers = sequences, tokens, min(slots, MOST_SLOTS), reach, room, group, rows
     key = numbers, *(None if each is None else (each.data_ptr(), each.stride(), each.dtype) for each in vectors)
     if key not in memo:
-        memo[key] = vectors.lengths.new_empty(len(Plan._fields) * (sequences + 2), dtype=torch.int32)
+        memory = vectors.lengths.new_empty(len(Plan._fields) * (sequences + 2), dtype=torch.int32)
         contiguous = Vectors(*(None if each is None else each.contiguous() for each in vectors))
-        start(_make_plan, (1,), contiguous, memo[key], *numbers)
+        start(_make_plan, (1,), contiguous, memory, *numbers)
+        memo[key] = memory
     return memo[key]
 
 

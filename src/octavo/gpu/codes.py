@@ -20,7 +20,7 @@ def encode(x: tl.tensor, usable: tl.tensor, AXIS: tl.constexpr) -> tuple:
     bits = step.to(tl.int16, bitcast=True).to(tl.int32) + (step < exact).to(tl.int32)  # up, to reach the highest
     step = tl.expand_dims(bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32), AXIS)
     minimum = tl.expand_dims(lowest, AXIS)
-    codes = tl.where(usable & (step > 0), tl.floor((x - minimum) / step + 0.5), 0.0)
+    codes = tl.where(usable & (step > 0), tl.floor((x - minimum) * (1 / step) + 0.5), 0.0)
     codes -= (codes * step + minimum > _LARGEST_F16).to(tl.float32)
     return codes.to(tl.uint8), bits | lowest.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) << 16
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 
 from octavo.devices import DeviceArray, Operand, torch_device, torch_dtype
 from octavo.gpu.numbers import INTERPRETED
@@ -51,7 +52,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.T
 
 def upload(array: np.ndarray, destination: torch.Tensor) -> None:
     """Copy through pinned memory, so that the host waits for nothing and may change the array at once."""
-    staged = torch.empty(array.shape, dtype=destination.dtype, pin_memory=destination.is_cuda)
+    staged = torch.empty(array.shape, dtype=destination.dtype, device="cpu", pin_memory=destination.is_cuda)
     staged.numpy()[...] = array
     destination.copy_(staged, non_blocking=True)
 
@@ -61,7 +62,9 @@ class DeviceLaunch:
 
     work: Callable[[Memo], None]
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, memos: dict[int, Memo] | None = None) -> None:
+        """`memos` outlast an eager call, for a step's other layers. Each CUDA stream has its own."""
+        self.memos = memos
         self.device, self.uploads = torch_device(device), list[tuple[np.ndarray, torch.Tensor]]()
 
     def indices(self, array: Operand | None) -> Any:
@@ -86,6 +89,10 @@ def _selected(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device)
 
 
+def _stream_number(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else triton.runtime.driver.active.get_current_stream(device.index)
+
+
 def captured_by_torch() -> bool:
     return not INTERPRETED and torch.cuda.is_current_stream_capturing()
 
@@ -95,7 +102,10 @@ def run(launches: Sequence[DeviceLaunch]) -> None:
     for launch in launches:
         with _selected(launch.device):
             launch.prepare()
-            launch.work(memo)
+            if launch.memos is None:
+                launch.work(memo)
+            else:
+                launch.work(launch.memos.setdefault(_stream_number(launch.device), {}))
 
 
 def finishing(launches: Sequence[DeviceLaunch], task: Callable[[], None]) -> Callable[[], None]:

@@ -130,7 +130,7 @@ def _shape_of(keys: Paged, values: Paged) -> _Shape:
 
 def write(keys: Paged, values: Paged, tail_offset: int, runs: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     arguments = runs, rows_of(k), rows_of(v), keys.memory, values.memory, tail_offset, _shape_of(keys, values)
-    start(_write, (len(runs) * keys.heads,), *arguments, num_warps=8)
+    start(_write, (len(runs) * keys.heads,), *arguments)
 
 
 def read(keys: Paged, values: Paged, pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

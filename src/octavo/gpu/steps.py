@@ -10,7 +10,7 @@ import torch
 from octavo.devices import DeviceArray
 from octavo.gpu import sealing
 from octavo.gpu.batches import DeviceBatch, Table, Vectors
-from octavo.gpu.launch import allocate, upload
+from octavo.gpu.launch import Memo, allocate, upload
 
 
 def slots_of(table: np.ndarray, positions: np.ndarray, page_size: int) -> np.ndarray:
@@ -59,6 +59,7 @@ class DeviceStep:
         for name, numbers in fields.items():
             host[self._parts[name]][: len(numbers)] = numbers
         upload(host, self._memory[: len(host)])
+        self.memos.clear()
         self._used, self._tails = len(host), [tail for own in tails for tail in own.values()]
 
     def frozen(self) -> Self:
@@ -86,7 +87,7 @@ class DeviceStep:
         parts = {name: memory[part] for name, part in self._parts.items()}
         tails = parts["tails"].view(torch.int64) if self._quantised else None
         table = Table(memory[self._header :], parts["rows"], tails)
-        self._memory, self.slots = memory, parts["slots"]
+        self._memory, self.slots, self.memos = memory, parts["slots"], dict[int, Memo]()
         self.runs = parts["runs"].view(torch.int64).view(-1, len(sealing.Run._fields))
         self.batch = DeviceBatch(Vectors(parts["ends"], parts["counts"]), table, max(self._pages, 2))
         self.described = tuple(DeviceArray(parts[name], self._device) for name in list(parts)[:3])

@@ -52,7 +52,7 @@ def attention(
             return attend(q, queries, cache.pages, layer, batch, options, (cache.backlog,))
         from octavo.ops import on_gpu
 
-        both = on_gpu.step_batch(cache.place, step.on_device().batch, batch)
+        both = on_gpu.step_batch(cache.place, step.on_device(), batch)
         return attend(q, queries, cache.pages.layers[layer], layer, both, options, (cache.backlog,))
 
 

@@ -15,6 +15,7 @@ from octavo.gpu.attention import launches
 from octavo.gpu.batches import DeviceBatch, Table, Vectors
 from octavo.gpu.launch import DeviceLaunch
 from octavo.gpu.pages import Paged
+from octavo.gpu.steps import DeviceStep
 from octavo.scoring import Scoring
 
 _MOST_ROWS = (1 << 31) - 1
@@ -44,8 +45,8 @@ def table_batch(
     return Batch(launch, on_device, on_host)
 
 
-def step_batch(device: str, on_device: DeviceBatch, on_host: AnyBatch) -> Batch:
-    return Batch(DeviceLaunch(device), on_device, on_host)
+def step_batch(device: str, step: DeviceStep, on_host: AnyBatch) -> Batch:
+    return Batch(DeviceLaunch(device, step.memos), step.batch, on_host)
 
 
 def attend(

@@ -85,6 +85,7 @@ def fill(
         room = 0
     partials, mergers = most_partials(room), max(1, min(most_tokens * group, tiling.rows) // 4)
 
+    merging_warps = 4 if room > 16 * sequences else 1  # most programs find nothing to do, so small ones end sooner
     arrays = rows_of(queries.tensor), rows_of(out.tensor)
 
     def work(memo: Memo) -> None:
@@ -99,8 +100,10 @@ def fill(
             *(scoring.left, scoring.right, scoring.query_offset, scoring.scale, scoring.softcap, variant),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=tiling.registers,
         )
         if partials:
-            start(merge_pieces, (partials * heads, mergers), arrays[1], results, plan, sequences, variant)
+            merging = arrays[1], results, plan, sequences, variant, 2048 * merging_warps
+            start(merge_pieces, (partials * heads, mergers), *merging, num_warps=merging_warps)
 
     return launch.doing(work)

@@ -13,8 +13,6 @@ from octavo.gpu.launch import DeviceLaunch, Memo, start
 from octavo.gpu.numbers import INFINITY, LOWEST, put
 from octavo.gpu.rows import Rows, row_cells, rows_of
 
-_TILE = tl.constexpr(8192)  # elements that are merged together
-
 
 @triton.jit
 def _merge_row(
@@ -48,9 +46,12 @@ def _merge_row(
 
 @triton.jit(do_not_specialize=["sequences"])
 def merge_pieces(
-    out: Rows, results: Results, plan_memory: tl.tensor, sequences: tl.int32, VARIANT: tl.constexpr
+    out: Rows, results: Results, plan_memory: tl.tensor, sequences: tl.int32, VARIANT: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """Each piece brings the programs along the grid's second axis, and they share out its tile's rows."""
+    """Each piece brings the programs along the grid's second axis, and they share out its tile's rows.
+
+    `TILE` elements are merged together.
+    """
     plan, mergers = open_plan(plan_memory, sequences), tl.num_programs(1)
     partial, head = tl.program_id(0) // VARIANT.heads, tl.program_id(0) % VARIANT.heads
     sequence = owner_of(partial, plan.first_partial, sequences)
@@ -61,7 +62,7 @@ def merge_pieces(
     for row in range(piece * mergers + tl.program_id(1), tl.minimum(rows - first_row, VARIANT.rows), pieces * mergers):
         index, spacing = index_of(plan, sequence, head, first_row + row, VARIANT), VARIANT.heads * VARIANT.rows
         _merge_row(
-            out, results, index, first + row, spacing, pieces, dims, VARIANT.value_dim, _TILE // VARIANT.value_width
+            out, results, index, first + row, spacing, pieces, dims, VARIANT.value_dim, TILE // VARIANT.value_width
         )
 
 

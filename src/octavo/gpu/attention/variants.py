@@ -1,5 +1,6 @@
 """What the attention kernel is compiled for, and the tile sizes that suit it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -66,6 +67,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs on one processor
+    registers: int | None = None  # a cap for each thread, to make room for those programs
 
 
 def _key_widths(dim: int) -> tuple[int, int]:
@@ -74,28 +76,58 @@ def _key_widths(dim: int) -> tuple[int, int]:
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def _tiling(case: Case, chip: Chip, key_width: int, value_width: int, values_in_keys: bool) -> Tiling:
-    """The largest blocks that leave shared memory for two programs on a processor, or else for one."""
+def _shared_bytes(case: Case, chip: Chip, widths: tuple[int, int], rows: int, keys: int, stages: int) -> int:
+    """About what Triton will need. `widths` are those of the keys and of the values that are read."""
     key_bytes, value_bytes = (dtype.itemsize for dtype in case.stored_types)
-    query_bytes = key_width * max(key_bytes, case.query_type.itemsize)
-    rows, warps = NARROW_ROWS, 8 if value_width > 512 else 2 if case.tail and value_width <= 128 else 4
-    if case.many_rows and max(key_bytes, value_bytes) <= 2 and 64 * query_bytes <= chip.shared_bytes // 3:
-        rows, warps = (64, 4) if value_width <= 256 else (32, 8)
-    token_bytes = key_width * key_bytes + value_width * value_bytes * (not values_in_keys) + rows * case.mask_bytes
-    most_keys = 32 if max(key_bytes, value_bytes) > 2 else 64
-    for programs, keys, stages in (2, 64, 3), (2, 32, 3), (1, 64, 3), (1, 32, 3), (1, 16, 3), (1, 16, 2), (0, 16, 1):
-        # Hopper's wide products read shared memory while the next loads are issued, so they need one more buffer.
-        buffers = stages if rows == 64 and chip.generation >= 9 else max(stages - 1, 1)
-        needed = keys * token_bytes * (buffers + 2 * bool(case.tail)) + rows * (query_bytes + (rows < 64) * 4 * keys)
-        if keys <= most_keys and not (case.tail and case.page_size % keys) and programs * needed <= chip.shared_bytes:
+    block = keys * (widths[0] * key_bytes + widths[1] * value_bytes + rows * case.mask_bytes)
+    queries = rows * widths[0] * max(key_bytes, case.query_type.itemsize)
+    if rows >= 64 and chip.generation >= 9:  # the product reads shared memory itself, so codes are decoded into it
+        return block * (stages + bool(case.tail)) + queries
+    return block * (max(stages - 1, 1) + bool(case.tail)) + queries + rows * keys * 4
+
+
+def _choices(case: Case, chip: Chip, key_width: int, value_width: int) -> Iterator[Tiling]:
+    """The best first, as measured on an H100."""
+    is_half = all(dtype.itemsize <= 2 for dtype in case.stored_types)
+    if case.many_rows and is_half and 3 * 64 * key_width * case.query_type.itemsize <= chip.shared_bytes:
+        rows, warps, most_resident = (64, 4, 2) if value_width <= 256 else (32, 8, 1)
+        if chip.generation >= 9 and not case.biased:
+            if value_width == 256:
+                yield Tiling(128, 64, 8, 2, 1)
+            elif value_width < 256 and (case.spacings[0].interleaved or (value_width <= 64 and case.page_size % 64)):
+                yield Tiling(128, 64, 8, 2 if value_width > 64 else 3, 2, 128)  # more rows share the addressing
+    elif case.tail:  # decoding codes is work for the processor, and few warps waste the least of that
+        rows, warps = NARROW_ROWS, min(max(value_width // 64, 1), 8)
+        most_resident = 8 // warps
+    else:
+        rows, (warps, most_resident) = NARROW_ROWS, (4, 3) if value_width <= 512 else (8, 1)
+        if is_half and case.spacings[0].interleaved and case.page_size == 16 and value_width <= 128:
+            yield Tiling(rows, 16, 2, 4, 6)  # a block is a page, and so is read in order
+        elif is_half and value_width <= 64:
+            yield Tiling(rows, 128, warps, 3, most_resident)
+    for resident in range(most_resident, 0, -1):
+        for keys in (64, 32) if is_half else (32,):
+            yield Tiling(rows, keys, warps, 3, resident)
+    for stages in 3, 2, 1:
+        yield Tiling(rows, 16, warps, stages, 1)
+
+
+def _tiling(case: Case, chip: Chip, key_width: int, value_width: int, values_in_keys: bool) -> Tiling:
+    widths = key_width, 0 if values_in_keys else value_width
+    for tiling in _choices(case, chip, key_width, value_width):
+        needed = tiling.resident * _shared_bytes(case, chip, widths, tiling.rows, tiling.keys, tiling.stages)
+        if needed <= chip.shared_bytes and not (case.tail and case.page_size % tiling.keys):
             break
-    by_registers = 12 // warps if rows == NARROW_ROWS and warps == 4 else 8 // warps
-    return Tiling(rows, keys, warps, stages, max(1, min(by_registers, chip.shared_bytes // needed)))
+    return tiling
 
 
 @cache
 def variant_for(case: Case, chip: Chip) -> tuple[Variant, Tiling]:
     (main_width, rest_width), value_width = _key_widths(case.dims[0]), tile_width(case.dims[1])
+    if case.many_rows:
+        # Before 13.1, NVIDIA's assembler can give Hopper's product a wrong address for narrower values, if they
+        # reuse the shared memory of the keys' second part. Triton 3.6 has 12.8.
+        value_width = max(value_width, 64)
     values_in_keys = case.values_in_keys and value_width == main_width
     tiling = _tiling(case, chip, main_width + rest_width, value_width, values_in_keys)
     exact = [case.query_type == torch.float32 and dtype == torch.float16 for dtype in case.stored_types]
