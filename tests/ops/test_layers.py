@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -72,6 +75,14 @@ def test_a_nan_stays_in_its_own_row_and_call(target, dtype):
     x[1, 5] = np.nan
     assert np.isnan(mlp(x)[1]).all()
     assert_same_bits(mlp(x)[[0, 2, 3]], expected[[0, 2, 3]])
+
+
+def test_a_copy_outlives_the_original_and_nothing_with_addresses_is_pickled():
+    twin = copy.deepcopy(octavo.Linear(normal(900, 4000)))
+    assert_close(twin(normal(4000)), reference.linear(normal(4000), normal(900, 4000)))
+    for owner in twin, octavo.KVCache(1, 1, 8, 64):
+        with pytest.raises(TypeError, match="addresses"):
+            pickle.dumps(owner)
 
 
 def test_any_leading_axes_and_strides():

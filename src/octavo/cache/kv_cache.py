@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -98,6 +98,9 @@ class KVCache:
         self._allocator = PageAllocator(pages)
         self._sequences: dict[int, Sequence] = {}
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a KVCache cannot be copied or pickled, as its kernels hold its addresses; use fork or read")
 
     @property
     def device(self) -> str:

@@ -1,6 +1,7 @@
 """Weights, packed for the tile product."""
 
 from collections.abc import Sequence
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -50,6 +51,12 @@ class Panels:
             row[: self.outputs] = 0 if bias is None else bias
         self.bias = np.ascontiguousarray(padded.reshape(len(matrices), self.count, share).swapaxes(0, 1))
         self.record = Weights.pack(address_of(memory), address_of(self.bias), self.count, self.depth, self.outputs)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # it never changes
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a layer cannot be pickled, as its kernels hold its addresses; make it again from its weights")
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of a lone matrix, so that tied embeddings need no second copy."""
