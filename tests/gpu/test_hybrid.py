@@ -1,9 +1,12 @@
 """KTransformers' tasks, in the order of a CUDA stream."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support.gpu import HAS_GPU, needs_gpu
 from support.plain_torch import assert_near, attend
+from support.processes import python
 
 from octavo.compat import ktransformers
 from octavo.compat.ktransformers import kvcache
@@ -65,6 +68,11 @@ def test_a_cuda_graph_runs_the_task_at_each_replay():
         offloaded.q.normal_()
         graph.replay()
         offloaded.assert_right(out)
+
+
+@needs_gpu
+def test_the_example():
+    assert "on cuda:0" in python(Path(__file__).parents[2] / "examples/hybrid.py").stdout
 
 
 def test_a_failed_task_releases_the_stream_and_raises_on_the_caller():

@@ -1,6 +1,7 @@
 """Callers' tensors, of any strides, as numbered rows."""
 
 from functools import lru_cache
+from typing import TypeAlias
 
 import torch
 import triton
@@ -10,7 +11,7 @@ from octavo.arrays import row_axes
 
 # A tensor, the stride of its columns, a count and a stride for each inner axis, and the outermost axis's stride.
 # Rows are numbered in C order. Kernels' arguments are never nested tuples, as Triton 3.6 loses constants in those.
-Rows = tl.tuple
+Rows: TypeAlias = tl.tuple
 
 
 @lru_cache(maxsize=1024)

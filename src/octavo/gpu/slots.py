@@ -81,7 +81,9 @@ def move(parts: Sequence[Paged], tensors: Sequence[torch.Tensor], slots: torch.T
     grid = triton.cdiv(tokens, together) * keys.heads, triton.cdiv(dim, width)
     second = (rows_of(tensors[1]), parts[1].memory) if len(parts) > 1 else (None, None)
     start(
-        *(_move, grid, rows_of(tensors[0]), keys.memory, *second, rows_of(slots[..., None])),
+        _move,
+        grid,
+        *(rows_of(tensors[0]), keys.memory, *second, rows_of(slots[..., None])),
         *(tokens, keys.page_count, keys.page_size, keys.spacing, parts[-1].spacing),
         *(keys.heads, together, width, reading),
     )

@@ -95,7 +95,9 @@ def fill(
         results = Results(None if lse is None else lse.tensor, scratch[partial_rows:], scratch)
         table, row_stride = batch.contiguous_table()
         start(
-            *(attend, ((tiles + partials) * heads,), *arrays, results, *biases),
+            attend,
+            ((tiles + partials) * heads,),
+            *(*arrays, results, *biases),
             *(keys.memory, values.memory, table, plan, sequences, row_stride, keys.page_count, layer.tail_offset),
             *(scoring.left, scoring.right, scoring.query_offset, scoring.scale, scoring.softcap, variant),
             num_warps=tiling.warps,

@@ -1,0 +1,115 @@
+"""A layer of transformers' cache, held in a KVCache."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+import octavo
+from octavo.arrays import like
+
+_SPARE_TOKENS = 256  # of each sequence, beyond twice its length
+
+
+class Written(NamedTuple):
+    """What the attention function gets in place of the keys, and of the values."""
+
+    cache: octavo.KVCache
+    step: octavo.Step
+
+
+class PagedLayer(CacheLayerMixin):
+    """Each row of the batch is a sequence, padding included, so that every row has the same length."""
+
+    is_sliding, is_croppable, supports_early_init = False, True, False
+
+    def __init__(self, dtype: Any = None) -> None:
+        self._dtype, self._rows, self._length = dtype, list[int](), 0
+        self._cache: Any = None
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self._rows)
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        return self._stacked(0)
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self._stacked(1)
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        batch, heads, tokens, dim = key_states.shape
+        self._settings: dict[str, Any] = {"kv_heads": heads, "head_dim": dim, "value_dim": value_states.shape[-1]}
+        self._settings |= {"dtype": self._dtype or key_states.dtype, "device": key_states.device}
+        self._cache, self._rows = self._new_cache(batch, tokens)
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        """Append [batch, heads, tokens, dim]."""
+        if not self._rows:
+            self.lazy_initialization(key_states, value_states)
+        counts = [key_states.shape[2]] * len(key_states)
+        if not self._cache.can_extend(self._rows, counts):
+            self._move(self._length + counts[0])
+        step = self._cache.extend(self._rows, counts)
+        self._cache.write(0, *(x.transpose(1, 2).flatten(0, 1) for x in (key_states, value_states)), step)
+        self._length += counts[0]
+        return (Written(self._cache, step),) * 2
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self._cache, self._rows, self._length = None, [], 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
+        self._length = max(self._length + int(tokens_to_remove), 0)
+        for row in self._rows:
+            self._cache.truncate(row, self._length)
+
+    def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
+        """Rows that are chosen twice share their pages."""
+        if self._rows:
+            chosen = torch.tensor(self._rows, device="cpu")[torch.as_tensor(indices).cpu()].tolist()
+            self._rows, old = list(map(self._cache.fork, chosen)), self._rows
+            for row in old:
+                self._cache.free(row)
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices([row for row in range(len(self._rows)) for _ in range(repeats)])
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        twin = copy.copy(self)
+        if self._rows:
+            twin._move(self._length)
+        return twin
+
+    def _new_cache(self, batch: int, tokens: int) -> tuple[octavo.KVCache, list[int]]:
+        cache = octavo.KVCache(1, capacity=batch * (2 * tokens + _SPARE_TOKENS), **self._settings)
+        return cache, [cache.new_sequence() for _ in range(batch)]
+
+    def _move(self, tokens: int) -> None:
+        """To a new cache with room to spare. Nothing says how long generation will last, and a GPU commits it all."""
+        cache, rows = self._new_cache(len(self._rows), tokens)
+        for old, new in zip(self._rows, rows, strict=True):
+            k, v = self._cache.read(0, old)
+            cache.write(0, k, v, cache.extend([new], [self._length]))
+        self._cache, self._rows = cache, rows
+
+    def _stacked(self, part: int) -> torch.Tensor | None:
+        rows = [self._cache.read(0, row)[part] for row in self._rows]
+        tensors = [row if torch.is_tensor(row) else like(torch.empty(0), row) for row in rows]
+        return torch.stack(tensors).transpose(1, 2) if rows else None
