@@ -26,9 +26,9 @@ bench: peers
 
 # For a machine that has torch, Triton and the other libraries already: it installs nothing.
 gpu:
-	PYTHONPATH=src $(PYTHON) -c 'import octavo; octavo.KVCache(1, 1, 1, 1, device="cuda")'
-	PYTHONPATH=src $(PYTHON) -m pytest -q -n auto -m gpu
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -c 'import octavo; octavo.KVCache(1, 1, 1, 1, device="cuda")'
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -n auto -m gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 peers: $(PEERS)/octavo $(LLAMA)/build/bin/llama-bench
 

@@ -50,7 +50,7 @@ def assert_same_generation(model, inputs, kv=None, tolerance=1e-3, **options):
     actual = patch(model, kv=kv).generate(**inputs, **options)
     assert torch.equal(actual.sequences, expected.sequences)
     torch.testing.assert_close(actual.logits, expected.logits, atol=tolerance, rtol=0)
-    return actual.cache
+    return actual.get("cache", actual.get("past_key_values"))
 
 
 @pytest.mark.every_device(interpreted=False)

@@ -1,5 +1,6 @@
 """Switching a model over, after a trial that shows it can be served."""
 
+import inspect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -36,9 +37,10 @@ class _Paging:
 def _try(model: PreTrainedModel) -> None:
     """A padded prompt, and one more token."""
     cache, padding = DynamicCache(config=model.config), torch.tensor([[0, 1, 1], [1, 1, 1]], device=model.device)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # its old name
     with torch.no_grad():
         for start, stop in (0, 2), (2, 3):
-            model(padding[:, start:stop], attention_mask=padding[:, :stop], cache=cache, use_cache=True)
+            model(padding[:, start:stop], attention_mask=padding[:, :stop], use_cache=True, **{keyword: cache})
 
 
 def patch(model: PreTrainedModel, *, kv: Any = None) -> PreTrainedModel:

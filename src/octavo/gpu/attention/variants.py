@@ -104,7 +104,7 @@ def _choices(case: Case, chip: Chip, key_width: int, value_width: int) -> Iterat
         if is_half and case.spacings[0].interleaved and case.page_size == 16 and value_width <= 128:
             yield Tiling(rows, 16, 2, 4, 6)  # a block is a page, and so is read in order
         elif is_half and value_width <= 64:
-            yield Tiling(rows, 128, warps, 3, most_resident)
+            yield Tiling(rows, 64, warps, 4, 4)
     for resident in range(most_resident, 0, -1):
         for keys in (64, 32) if is_half else (32,):
             yield Tiling(rows, keys, warps, 3, resident)
