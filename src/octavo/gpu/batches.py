@@ -11,7 +11,7 @@ import triton.language as tl
 
 from octavo.gpu.launch import Memo, start
 
-MOST_SLOTS = 1 << 30  # of one sequence, so that positions fit in 32 bits
+_MOST_SLOTS = 1 << 30  # of one sequence, so that positions fit in 32 bits
 _WIDTH = tl.constexpr(256)  # sequences that are looked at together
 _LEAST_PIECE = tl.constexpr(256)  # in keys
 _WAVES = tl.constexpr(4)  # of pieces, when their sizes differ
@@ -154,7 +154,7 @@ def make_plan(
     `room` is how many items can run at once, or 0 to split no tile.
     """
     sequences = len(vectors.lengths)
-    numbers = sequences, tokens, min(slots, MOST_SLOTS), reach, room, group, rows
+    numbers = sequences, tokens, min(slots, _MOST_SLOTS), reach, room, group, rows
     key = numbers, *(None if each is None else (each.data_ptr(), each.stride(), each.dtype) for each in vectors)
     if key not in memo:
         memory = vectors.lengths.new_empty(len(Plan._fields) * (sequences + 2), dtype=torch.int32)

@@ -8,7 +8,7 @@ from octavo.devices import DeviceArray
 from octavo.gpu.attention.kernel import Results, attend
 from octavo.gpu.attention.merging import merge_pieces
 from octavo.gpu.attention.variants import NARROW_ROWS, Case, variant_for
-from octavo.gpu.batches import MOST_SLOTS, DeviceBatch, make_plan, most_partials
+from octavo.gpu.batches import DeviceBatch, make_plan, most_partials
 from octavo.gpu.launch import DeviceLaunch, Memo, chip_of, start
 from octavo.gpu.pages import Paged, Spacing
 from octavo.gpu.rows import rows_of
@@ -52,6 +52,33 @@ def _biases(scoring: Scoring, rows: tuple[int, ...], sequences: int) -> tuple:
     )
 
 
+def _case(queries: DeviceArray, layer: Layer, batch: DeviceBatch, scoring: Scoring, most_tokens: int) -> Case:
+    keys, values, group = layer.keys, layer.values, queries.shape[-2] // layer.heads
+    return Case(
+        heads=keys.heads,
+        group=group,
+        dims=(keys.dim, values.dim),
+        page_size=0 if batch.columns == 1 else keys.page_size,
+        spacings=(keys.spacing, values.spacing),
+        tail=layer.tail,
+        values_in_keys=_values_in_keys(keys, values),
+        query_type=queries.tensor.dtype,
+        stored_types=(keys.memory.data.dtype, values.memory.data.dtype),
+        many_rows=most_tokens * group > NARROW_ROWS,
+        biased=scoring.biased,
+        capped=bool(scoring.softcap),
+        sloped=scoring.slopes is not None,
+        mask_bytes=0 if scoring.mask is None else scoring.mask.dtype.itemsize,
+    )
+
+
+def _most_tiles(batch: DeviceBatch, tokens: int, group: int, rows: int) -> int:
+    sequences = len(batch.vectors.lengths)
+    if batch.vectors.counts is None:
+        return sequences * -(-tokens // sequences * group // rows)
+    return min(tokens * group // rows + sequences + 1, tokens * -(-group // rows))
+
+
 def fill(
     launch: DeviceLaunch,
     queries: DeviceArray,
@@ -61,32 +88,20 @@ def fill(
     batch: DeviceBatch,
     scoring: Scoring,
 ) -> DeviceLaunch:
-    keys, values = layer.keys, layer.values
+    """Give `launch` its work. The grids follow from shapes alone, so some programs find nothing to do."""
+    keys, values, chip = layer.keys, layer.values, chip_of(launch.device)
     heads, group, sequences = keys.heads, queries.shape[-2] // keys.heads, len(batch.vectors.lengths)
     tokens = queries.size // (heads * group * keys.dim)
     # The likely most new tokens of one sequence. It chooses a tile, and any choice gives the right result.
     most_tokens = tokens // sequences if batch.vectors.counts is None else max(tokens - sequences, 0) + 1
-    biases, chip = _biases(scoring, queries.shape[:-1], sequences), chip_of(launch.device)
-    case = Case(
-        *(heads, group, (keys.dim, values.dim), keys.page_size * (batch.columns != 1), (keys.spacing, values.spacing)),
-        *(layer.tail, _values_in_keys(keys, values), queries.tensor.dtype),
-        *((keys.memory.data.dtype, values.memory.data.dtype), most_tokens * group > NARROW_ROWS),
-        *(scoring.biased, bool(scoring.softcap), scoring.slopes is not None),
-        0 if scoring.mask is None else scoring.mask.dtype.itemsize,
-    )
-    variant, tiling = variant_for(case, chip)
-    slots = min(batch.columns * keys.page_size * bool(keys.page_count), scoring.mask_keys, MOST_SLOTS)
-    room = max(1, chip.processors * tiling.resident // heads)
-    if batch.vectors.counts is None:
-        tiles = sequences * -(-most_tokens * group // tiling.rows)
-    else:
-        tiles = min(tokens * group // tiling.rows + sequences + 1, tokens * -(-group // tiling.rows))
-    if sequences == 1 and tiles > most_partials(room):
+    variant, tiling = variant_for(_case(queries, layer, batch, scoring, most_tokens), chip)
+    slots = min(batch.columns * keys.page_size if keys.page_count else 0, scoring.mask_keys)
+    tiles, room = _most_tiles(batch, tokens, group, tiling.rows), max(1, chip.processors * tiling.resident // heads)
+    if sequences == 1 and tiles > most_partials(room):  # a long prompt has work enough without splitting
         room = 0
     partials, mergers = most_partials(room), max(1, min(most_tokens * group, tiling.rows) // 4)
-
-    merging_warps = 4 if room > 16 * sequences else 1  # most programs find nothing to do, so small ones end sooner
-    arrays = rows_of(queries.tensor), rows_of(out.tensor)
+    merging_warps = 4 if room > 16 * sequences else 1  # small programs end sooner, unless tiles have many pieces
+    arrays, biases = (rows_of(queries.tensor), rows_of(out.tensor)), _biases(scoring, queries.shape[:-1], sequences)
 
     def work(memo: Memo) -> None:
         plan = make_plan(memo, batch.vectors, tokens, slots, scoring.left + scoring.right, room, group, tiling.rows)

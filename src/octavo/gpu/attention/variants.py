@@ -125,8 +125,8 @@ def _tiling(case: Case, chip: Chip, key_width: int, value_width: int, values_in_
 def variant_for(case: Case, chip: Chip) -> tuple[Variant, Tiling]:
     (main_width, rest_width), value_width = _key_widths(case.dims[0]), tile_width(case.dims[1])
     if case.many_rows:
-        # Before 13.1, NVIDIA's assembler can give Hopper's product a wrong address for narrower values, if they
-        # reuse the shared memory of the keys' second part. Triton 3.6 has 12.8.
+        # Triton 3.6's assembler, ptxas 12.8, can give Hopper's product a wrong address for narrower values
+        # that reuse the shared memory of the keys' second part.
         value_width = max(value_width, 64)
     values_in_keys = case.values_in_keys and value_width == main_width
     tiling = _tiling(case, chip, main_width + rest_width, value_width, values_in_keys)
