@@ -8,6 +8,7 @@ from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build/results"
+_CHARTED = {"attention": "Attention", "mlp": "Gated MLP", "model": "SmolLM2-135M, bf16"}
 
 
 def _cell(value: object) -> str:
@@ -23,11 +24,10 @@ def table(rows: list[dict]) -> str:
 
 
 def _draw(results: dict[str, list[dict]], path: Path) -> None:
-    titles = {"attention": "Attention", "mlp": "Gated MLP", "model": "SmolLM2-135M, bf16"}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo"})  # small, and the same each time
-    heights = [len(results[section]) + 1 for section in titles]
-    figure, panels = pyplot.subplots(len(titles), sharex=True, height_ratios=heights, figsize=(8, 9), layout="tight")
-    for panel, (section, title) in zip(panels, titles.items(), strict=True):
+    heights = [len(results[section]) + 1 for section in _CHARTED]
+    figure, panels = pyplot.subplots(len(_CHARTED), sharex=True, height_ratios=heights, figsize=(8, 9), layout="tight")
+    for panel, (section, title) in zip(panels, _CHARTED.items(), strict=True):
         rows = results[section][::-1]
         bars = panel.barh([row["Case"] for row in rows], [row["Lead"] for row in rows], color="#3b6ea5")
         panel.bar_label(bars, fmt="%.2f", padding=3)
@@ -42,8 +42,13 @@ def publish() -> None:
     results = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
     page = ROOT / "docs/performance.md"
     tables = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")  # each follows a comment that names its section
-    page.write_text(tables.sub(lambda match: f"{match[1]}{table(results[match[2]])}\n", page.read_text()))
-    _draw(results, page.with_suffix(".svg"))
+
+    def renewed(match: re.Match) -> str:  # no one machine has the results of every section
+        return f"{match[1]}{table(results[match[2]])}\n" if match[2] in results else match[0]
+
+    page.write_text(tables.sub(renewed, page.read_text()))
+    if _CHARTED.keys() <= results.keys():
+        _draw(results, page.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Octavo: LLM inference kernels for CPUs, written in Python."""
+"""Octavo: LLM inference kernels for CPUs and GPUs, written in Python."""
 
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.step import Step
