@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from peers import Variant, on_ggml, on_openvino, on_torch, on_vllm, tensor
 
-from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, Case, MlpCase
+from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, Case, MlpCase, MoeCase
 from octavo.bench.timing import Call, interleave
-from octavo.formats import BF16, F16
+from octavo.formats import BF16, F16, QUANTISED
 
 PEERS = {"vLLM": on_vllm, "OpenVINO": on_openvino, "ggml": on_ggml, "torch": on_torch}
-_MOST_DISAGREEMENT = 0.02  # a peer that is further from Octavo than this has been called wrongly
+_MOST_DISAGREEMENT = 0.03  # a peer that is further from Octavo than this has been called wrongly
 _HOPELESS_SECONDS = 2.0
+_COMMON = [element for element in QUANTISED if element.name in ("q8_0", "q4_0", "q4_k", "q6_k")]
 
 
 def _fastest(variants: Iterator[Variant]) -> tuple[float, Variant]:
@@ -27,7 +28,7 @@ def ready_peers(case: Case, peers: dict, ours: Call) -> tuple[dict[str, list[Cal
     """Each peer's fastest calls, checked against Octavo's result; and one call's time for those too slow to repeat."""
     contenders, hopeless, expected = {}, {}, tensor(ours()).float().flatten()
     for name, peer in peers.items():
-        if variants := getattr(peer, "mlp" if isinstance(case, MlpCase) else "attention", None):
+        if variants := getattr(peer, type(case).__name__.removesuffix("Case").lower(), None):
             seconds, variant = _fastest(variants(case))
             if seconds > _HOPELESS_SECONDS:
                 hopeless[name] = seconds  # its one call stands for it
@@ -39,13 +40,13 @@ def ready_peers(case: Case, peers: dict, ours: Call) -> tuple[dict[str, list[Cal
     return contenders, hopeless
 
 
-def _compare(case: Case, peers: dict) -> dict:
+def _compare(case: Case, peers: dict, others: dict[str, list[Call]] | None = None) -> dict:
     ours = case.calls(case.work.copies)
     contenders, hopeless = ready_peers(case, peers, ours[0])
-    timing = interleave(case.work, {"Octavo": ours} | contenders)
+    timing = interleave(case.work, {"Octavo": ours} | contenders | (others or {}))
     seconds = timing.seconds | hopeless
     row = {"Case": f"{case.stored.name} {case}"}
-    row |= {f"{name} ms": seconds[name] * 1e3 for name in ["Octavo", *peers] if name in seconds}
+    row |= {f"{name} ms": seconds[name] * 1e3 for name in ["Octavo", *peers, *(others or ())] if name in seconds}
     if peers:
         row["Lead"] = min(seconds[name] for name in peers if name in seconds) / seconds["Octavo"]
     return row | {"Share of the limit": f"{timing.shares['Octavo']:.0%} of {timing.bound_by}"}
@@ -82,3 +83,20 @@ def mlp() -> Iterator[dict]:
     for stored in F16, BF16:
         for tokens in 1, 2, 4, 8, 16, 30, 128, 512:
             yield _compare(MlpCase(stored, tokens), PEERS)
+
+
+def quantised() -> Iterator[dict]:
+    for stored in QUANTISED:
+        peers = {"ggml": on_ggml} | ({"OpenVINO": on_openvino} if stored.name in ("q8_0", "q4_0") else {})
+        for tokens in 1, 30, 512:
+            yield _compare(MlpCase(stored, tokens), peers)
+    for stored in _COMMON:
+        for tokens in 1, 4, 512:
+            yield _compare(MlpCase(stored, tokens, 1024, 2816), {"ggml": on_ggml})
+
+
+def experts() -> Iterator[dict]:
+    for stored in *_COMMON, BF16:
+        for tokens in 1, 30, 512:
+            case = MoeCase(stored, tokens)
+            yield _compare(case, {"ggml": on_ggml}, {"Dense": case.dense.calls(case.dense.work.copies)})

@@ -15,7 +15,7 @@ from octavo.cli.info import machine
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(kernels.attention, kernels.shapes, kernels.mlp, overheads.overheads),
+        *(kernels.attention, kernels.shapes, kernels.mlp, kernels.quantised, kernels.experts, overheads.overheads),
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(models.model, models.start, models.memory),
     )

@@ -1,6 +1,7 @@
 """Other libraries' kernels, called on Octavo's cases.
 
-A peer has `attention(case)`, `mlp(case)` or both. Each yields the ways of calling it that may be the fastest.
+A peer has some of `attention(case)`, `mlp(case)` and `moe(case)`.
+Each yields the ways of calling it that may be the fastest.
 """
 
 from collections.abc import Callable

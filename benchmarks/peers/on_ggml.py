@@ -2,22 +2,24 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from octavo.bench.cases import AttentionCase, MlpCase
+from octavo.bench.cases import AttentionCase, MlpCase, MoeCase
 from octavo.cpu.runtime.cores import thread_count
+from octavo.formats import Format, Quantised
 from peers import Variant, by_sequence, tensors
 
 LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
 
 _library = ctypes.CDLL(str(LLAMA_CPP / "build/bin/libggml-cpu.so"))
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30, torch.int32: 26}
+_REPACKED = {"q4_0", "q4_k", "iq4_nl", *["q2_k"] * _library.ggml_cpu_has_avx512()}  # on x86
 _FP32_SUMS = 10  # as llama.cpp asks for
 
 
@@ -31,6 +33,14 @@ def _ggml(name: str, *args: Any) -> c_void_p:
     return c_void_p(function(*(c_int64(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
+def _repacking_buffer_type() -> c_void_p:
+    function = _library._Z35ggml_backend_cpu_repack_buffer_typev
+    function.restype = c_void_p
+    return c_void_p(function())
+
+
+_silence = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda *_: None)
+_library.ggml_log_set(_silence, None)
 _backend = _ggml("backend_cpu_init")
 _ggml("backend_cpu_set_n_threads", _backend, c_int(thread_count()))
 
@@ -44,8 +54,11 @@ class _Graph:
     def node(self, name: str, *args: Any) -> c_void_p:
         return _ggml(name, self._context, *args)
 
-    def constant(self, values: torch.Tensor) -> c_void_p:
-        node = self.node("new_tensor_3d", c_int(_TYPES[values.dtype]), *[*reversed(values.shape), 1][:3])
+    def constant(self, values: torch.Tensor, stored: Format | None = None) -> c_void_p:
+        kind, sizes = _TYPES.get(values.dtype), [*reversed(values.shape), 1][:3]
+        if isinstance(stored, Quantised):
+            kind, sizes[0] = stored.ggml_id, sizes[0] // stored.ggml_bytes * stored.block
+        node = self.node("new_tensor_3d", c_int(kind), *sizes)
         self._contents.append((node, values.contiguous()))
         return node
 
@@ -53,7 +66,10 @@ class _Graph:
         self._outputs, self._graph = outputs, self.node("new_graph")
         for output in outputs:
             _ggml("build_forward_expand", self._graph, output)
-        buffer = self.node("backend_alloc_ctx_tensors_from_buft", _ggml("backend_cpu_buffer_type"))
+        return self.allocate(_ggml("backend_cpu_buffer_type"))
+
+    def allocate(self, buffer_type: c_void_p) -> "_Graph":
+        buffer = self.node("backend_alloc_ctx_tensors_from_buft", buffer_type)
         weakref.finalize(self, _ggml, "backend_buffer_free", buffer)
         while self._contents:
             node, values = self._contents.pop()
@@ -107,10 +123,37 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
         yield Variant(name, calls, partial(graphs[0].result, case.queries * case.heads * case.value_dim))
 
 
-def mlp(case: MlpCase) -> Iterator[Variant]:
-    (x, *weights), graphs = tensors(case), [_Graph() for _ in range(case.work.copies)]
+def _gated(case: MlpCase | MoeCase, build: Callable[..., c_void_p]) -> Iterator[Variant]:
+    """`build` takes a graph, the activations and the three weights."""
+    x, *weights = tensors(case)
+    repack, graphs = case.stored.name in _REPACKED, [_Graph() for _ in range(case.work.copies)]
     for graph in graphs:
-        rows, gate, up, down = map(graph.constant, (x.float(), *weights))
+        graph.store = store = _Graph()
+        nodes = [store.constant(weight, case.stored) for weight in weights]
+        store.allocate(_repacking_buffer_type() if repack else _ggml("backend_cpu_buffer_type"))
+        graph.finish([build(graph, x.float(), *nodes)])
+    yield Variant("repacked" if repack else "plain", graphs, partial(graphs[0].result, x.numel()))
+
+
+def mlp(case: MlpCase) -> Iterator[Variant]:
+    def build(graph: _Graph, x: torch.Tensor, gate: c_void_p, up: c_void_p, down: c_void_p) -> c_void_p:
+        rows = graph.constant(x)
         hidden = graph.node("swiglu_split", graph.node("mul_mat", gate, rows), graph.node("mul_mat", up, rows))
-        graph.finish([graph.node("mul_mat", down, hidden)])
-    yield Variant("mul_mat", graphs, partial(graphs[0].result, x.numel()))
+        return graph.node("mul_mat", down, hidden)
+
+    return _gated(case, build)
+
+
+def moe(case: MoeCase) -> Iterator[Variant]:
+    """As llama.cpp builds it, from the chosen experts on."""
+    ids, shares = map(torch.from_numpy, case.routing())
+
+    def build(graph: _Graph, x: torch.Tensor, gate: c_void_p, up: c_void_p, down: c_void_p) -> c_void_p:
+        rows, chosen, row_bytes = graph.constant(x[:, None]), graph.constant(ids.int()), 4 * case.hidden
+        hidden = graph.node("swiglu_split", *(graph.node("mul_mat_id", each, rows, chosen) for each in (gate, up)))
+        terms = graph.node("mul", graph.node("mul_mat_id", down, hidden, chosen), graph.constant(shares[..., None]))
+        sizes = case.hidden, case.tokens, case.choices * row_bytes
+        views = [graph.node("view_2d", terms, *sizes, choice * row_bytes) for choice in range(case.choices)]
+        return reduce(partial(graph.node, "add"), views)
+
+    return _gated(case, build)

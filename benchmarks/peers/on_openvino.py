@@ -16,7 +16,8 @@ from openvino.op import _PagedAttentionExtension
 
 from octavo.bench.cases import AttentionCase, Case, MlpCase
 from octavo.cpu.runtime.cores import thread_count
-from octavo.formats import BF16, F16, F32, Format
+from octavo.formats import BF16, F16, F32, Format, Quantised
+from octavo.ggml import take_apart
 from peers import Variant, page_counts, tensor
 
 _PAGE_SIZE = 32
@@ -96,11 +97,26 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
     yield _variant(f"{arithmetic.name} arithmetic", calls, request, arithmetic)
 
 
+def _compressed(blocks: np.ndarray, element: Quantised) -> Any:
+    """Q8_0 or Q4_0 as OpenVINO's compressed weights: unsigned codes in groups of 32, with f16 scales."""
+    parts, shape = take_apart(blocks, element), [len(blocks), blocks.shape[1] // element.ggml_bytes, 32]
+    kind, zero = (ov.Type.u8, 128) if element.signed else (ov.Type.u4, 8)
+    codes, stored = parts.codes.ravel(), ov.Tensor(kind, shape)
+    stored.data.reshape(-1)[:] = codes ^ 128 if element.signed else codes[::2] | codes[1::2] << 4
+    operands = (
+        ops.convert(x, ov.Type.f16) for x in (ops.constant(stored), ops.constant(np.full((1, 1, 1), zero), kind))
+    )
+    scales = ops.constant(parts.halves.copy().view(np.float16).reshape(*shape[:2], 1))
+    return ops.reshape(ops.multiply(ops.subtract(*operands), scales), [shape[0], shape[1] * 32], False)
+
+
 def mlp(case: MlpCase) -> Iterator[Variant]:
     (x, gate, up, down), arithmetic, requests = case.data(), _arithmetic(case), []
 
     def linear(rows: Any, weight: np.ndarray) -> Any:
-        return ops.matmul(rows, ops.convert(ops.constant(_copy_in(weight, case.stored)), ov.Type.f32), False, True)
+        quantised = isinstance(case.stored, Quantised)
+        matrix = _compressed(weight, case.stored) if quantised else ops.constant(_copy_in(weight, case.stored))
+        return ops.matmul(rows, ops.convert(matrix, ov.Type.f32), False, True)
 
     for _ in range(case.work.copies):
         rows = ops.parameter([-1, case.hidden], ov.Type.f32)

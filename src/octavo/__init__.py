@@ -7,6 +7,7 @@ from octavo.errors import CacheFull, ModelError, OctavoError, StaleStep, Unknown
 from octavo.execution.graph import Graph
 from octavo.execution.stream import Event, Stream
 from octavo.ops.attention import attention, merge_states
+from octavo.ops.experts import MoE, route
 from octavo.ops.layers import MLP, Linear
 from octavo.ops.paged import append_tokens, copy_pages, paged_attention, read_slots, write_slots
 from octavo.ops.rowwise import add, rms_norm, rope
@@ -20,6 +21,7 @@ __all__ = [
     "Graph",
     "KVCache",
     "Linear",
+    "MoE",
     "ModelError",
     "OctavoError",
     "StaleStep",
@@ -36,5 +38,6 @@ __all__ = [
     "read_slots",
     "rms_norm",
     "rope",
+    "route",
     "write_slots",
 ]

@@ -88,6 +88,28 @@ def mlp(
     return linear(ACTIVATIONS[activation](linear(x, gate, gate_bias)) * linear(x, up, up_bias), down, down_bias)
 
 
+def route(logits: ArrayLike, choices: int, normalise: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    ids = np.argsort(-_wide(logits), axis=-1, kind="stable")[..., :choices]
+    weights = np.take_along_axis(_softmax(_wide(logits))[0], ids, axis=-1)
+    return ids, weights / weights.sum(axis=-1, keepdims=True) if normalise else weights
+
+
+def moe(
+    x: np.ndarray,
+    gate: np.ndarray,
+    up: np.ndarray,
+    down: np.ndarray,
+    expert_ids: np.ndarray,
+    weights: np.ndarray,
+    activation: str = "silu",
+) -> np.ndarray:
+    result = np.zeros((*x.shape[:-1], down.shape[1]))
+    for expert, matrices in enumerate(zip(gate, up, down, strict=True)):
+        share = np.where(expert_ids == expert, _wide(weights), 0).sum(axis=-1, keepdims=True)
+        result += share * mlp(x, matrices[0], matrices[1], matrices[2], activation)
+    return result
+
+
 def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-6) -> np.ndarray:
     return _wide(x) / np.sqrt(np.mean(_wide(x) ** 2, axis=-1, keepdims=True) + eps) * _wide(weight)
 

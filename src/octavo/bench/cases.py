@@ -8,9 +8,11 @@ import numpy as np
 from octavo.bench.timing import Call, Work
 from octavo.cache.kv_cache import KVCache
 from octavo.cpu.pages import SHEET_TOKENS
-from octavo.formats import Format
+from octavo.formats import F32, Format, Quantised
+from octavo.ggml import take_apart
 from octavo.ops.attention import attention
-from octavo.ops.layers import MLP
+from octavo.ops.experts import MoE, route
+from octavo.ops.layers import MLP, Linear
 
 RAGGED_LENGTHS = tuple(128 + 3968 * (7 * n % 16) // 15 for n in range(16))
 
@@ -76,10 +78,26 @@ class AttentionCase:
         return [partial(attention, q, cache, layer, step, alibi_slopes=self.slopes, out=out) for layer in range(copies)]
 
 
+def _matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np.ndarray:
+    """Weights of about `inputs ** -0.5`: numbers, or ggml's blocks with random codes."""
+    if not isinstance(stored, Quantised):
+        return _normal(generator, stored, *shape, scale=shape[-1] ** -0.5)
+    blocks = generator.integers(256, size=(*shape[:-1], int(shape[-1] * stored.bits) // 8), dtype=np.uint8)
+    halves = take_apart(blocks, stored).halves.view(np.float16)
+    halves[:] = generator.uniform(-1, 1, halves.shape)
+    sample = Linear(blocks.reshape(-1, blocks.shape[-1])[:8], dtype=stored.name).weights.rows(np.arange(8))
+    halves[:] = halves * (shape[-1] ** -0.5 / sample.std())
+    return blocks
+
+
 @lru_cache(maxsize=1)
-def _mlp_weights(stored: Format, hidden: int, intermediate: int) -> tuple[np.ndarray, ...]:
+def _mlp_weights(stored: Format, hidden: int, intermediate: int, *experts: int) -> tuple[np.ndarray, ...]:
     generator, shapes = np.random.default_rng(0), [(intermediate, hidden)] * 2 + [(hidden, intermediate)]
-    return tuple(_normal(generator, stored, outputs, inputs, scale=inputs**-0.5) for outputs, inputs in shapes)
+    return tuple(_matrices(generator, stored, *experts, *shape) for shape in shapes)
+
+
+def _activations(stored: Format, *shape: int) -> np.ndarray:
+    return _normal(np.random.default_rng(1), F32 if isinstance(stored, Quantised) else stored, *shape)
 
 
 @dataclass(frozen=True)
@@ -95,17 +113,53 @@ class MlpCase:
     @property
     def work(self) -> Work:
         weights = 3 * self.hidden * self.intermediate
-        return Work(weights * self.stored.bytes, 2 * self.tokens * weights, self.stored)
+        return Work(int(weights * self.stored.bits) // 8, 2 * self.tokens * weights, self.stored)
 
     def data(self) -> tuple[np.ndarray, ...]:
         """x, then the gate, up and down weights."""
-        x = _normal(np.random.default_rng(1), self.stored, self.tokens, self.hidden)
+        x = _activations(self.stored, self.tokens, self.hidden)
         return x, *_mlp_weights(self.stored, self.hidden, self.intermediate)
 
     def calls(self, copies: int) -> list[Call]:
         x, gate, up, down = self.data()
         out = np.empty_like(x)
-        return [partial(MLP(gate, up, down), x, out=out) for _ in range(copies)]
+        return [partial(MLP(gate, up, down, dtype=self.stored.name), x, out=out) for _ in range(copies)]
 
 
-Case = AttentionCase | MlpCase
+@dataclass(frozen=True)
+class MoeCase:
+    stored: Format
+    tokens: int
+    hidden: int = 1024
+    intermediate: int = 512
+    experts: int = 32
+    choices: int = 8
+
+    def __str__(self) -> str:
+        sizes = f"{self.choices} of {self.experts} x {self.hidden} x {self.intermediate}"
+        return f"MoE {self.tokens} token{'s' * (self.tokens > 1)}, {sizes}"
+
+    @property
+    def dense(self) -> MlpCase:
+        """An MLP with the same arithmetic."""
+        return MlpCase(self.stored, self.tokens, self.hidden, self.choices * self.intermediate)
+
+    @property
+    def work(self) -> Work:
+        dense, used = self.dense.work, len(np.unique(self.routing()[0]))
+        return Work(dense.nbytes * used // self.choices, dense.operations, self.stored)
+
+    def routing(self) -> tuple[np.ndarray, np.ndarray]:
+        return route(_normal(np.random.default_rng(2), F32, self.tokens, self.experts), self.choices)
+
+    def data(self) -> tuple[np.ndarray, ...]:
+        x = _activations(self.stored, self.tokens, self.hidden)
+        return x, *_mlp_weights(self.stored, self.hidden, self.intermediate, self.experts)
+
+    def calls(self, copies: int) -> list[Call]:
+        (x, gate, up, down), chosen = self.data(), self.routing()
+        out = np.empty_like(x)
+        return [partial(MoE(gate, up, down, dtype=self.stored.name), x, *chosen, out=out) for _ in range(copies)]
+
+
+Case = AttentionCase | MlpCase | MoeCase

@@ -5,52 +5,64 @@ from typing import NoReturn, Self
 
 import numpy as np
 
+from octavo.cpu import stripes
 from octavo.cpu.product import DEPTH_STEP
 from octavo.cpu.runtime.memory import address_of, allocate, round_up
 from octavo.cpu.simd import Bytes, Floats, Record
+from octavo.cpu.stripes import PANEL_COLUMNS
 from octavo.devices import CPU
-from octavo.formats import Format
+from octavo.formats import Format, Quantised
+from octavo.ggml import quantise
 
-PANEL_COLUMNS = 64
+_STAGED_WEIGHTS = 1 << 19  # are packed together: enough to hide NumPy's overheads, and few enough for the L2 cache
 
 
 class Weights(Record):
     panels: Bytes
     bias: Floats
-    count: int
+    count: int  # of one expert's panels
+    panel_bytes: int
     depth: int
     outputs: int
+
+
+def inputs_of(matrix: np.ndarray, element: Format) -> int:
+    """A matrix holds numbers or, if it is of bytes, ggml's blocks."""
+    if isinstance(element, Quantised) and matrix.dtype == np.uint8:
+        return matrix.shape[-1] // element.ggml_bytes * element.block
+    return matrix.shape[-1]
 
 
 class Panels:
     """One or more [out, in] matrices of one shape, as panels of 64 outputs that are each contiguous.
 
     Several matrices share each panel's columns equally, so that a gate lies beside its up projection.
+    Matrices [experts, out, in] give each expert's panels in turn.
     """
 
     device = CPU
 
     def __init__(self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], element: Format) -> None:
-        self.format = element
-        self.outputs, self.inputs = matrices[0].shape
-        self.depth = round_up(self.inputs, DEPTH_STEP)
-        share = PANEL_COLUMNS // len(matrices)
-        self.count = -(-self.outputs // share)
-        # Neighbours that are interleaved move as one word, which makes packing a plain transpose.
-        word = np.dtype(f"u{element.bytes * element.interleave}")
-        memory = allocate(self.count * self.depth * PANEL_COLUMNS * element.bytes)
-        self.words = memory.view(word).reshape(self.count, -1, PANEL_COLUMNS)
-        for number, panel in enumerate(self.words):
-            staged = np.zeros((len(matrices), share, self.depth), element.dtype)
-            for part, matrix in zip(staged, matrices, strict=True):
-                rows = matrix[number * share : (number + 1) * share]
-                part[: len(rows), : self.inputs] = rows
-            panel[:] = staged.reshape(PANEL_COLUMNS, -1).view(word).T
-        padded = np.zeros((len(matrices), self.count * share), np.float32)
+        stacks = [matrix if matrix.ndim == 3 else matrix[None] for matrix in matrices]
+        self.format, (experts, self.outputs, _) = element, stacks[0].shape
+        self.inputs = inputs_of(stacks[0], element)
+        self.depth, self._share = round_up(self.inputs, DEPTH_STEP), PANEL_COLUMNS // len(matrices)
+        self.count = -(-self.outputs // self._share)
+        if isinstance(element, Quantised):
+            panel_bytes = self.depth // element.block * stripes.striping(element).block * PANEL_COLUMNS
+        else:
+            panel_bytes = self.depth * element.bytes * PANEL_COLUMNS
+        self.memory = allocate(experts * self.count * panel_bytes).reshape(-1, panel_bytes)
+        together = max(1, _STAGED_WEIGHTS // (self.depth * PANEL_COLUMNS))
+        for expert, own in enumerate(np.split(self.memory, experts)):
+            for first in range(0, self.count, together):
+                self._pack(own[first : first + together], [stack[expert, first * self._share :] for stack in stacks])
+        padded = np.zeros((len(matrices), self.count * self._share), np.float32)
         for row, bias in zip(padded, biases, strict=True):
             row[: self.outputs] = 0 if bias is None else bias
-        self.bias = np.ascontiguousarray(padded.reshape(len(matrices), self.count, share).swapaxes(0, 1))
-        self.record = Weights.pack(address_of(memory), address_of(self.bias), self.count, self.depth, self.outputs)
+        self.bias = np.ascontiguousarray(padded.reshape(len(matrices), self.count, self._share).swapaxes(0, 1))
+        addresses = address_of(self.memory), address_of(self.bias)
+        self.record = Weights.pack(*addresses, self.count, panel_bytes, self.depth, self.outputs)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self  # it never changes
@@ -60,5 +72,27 @@ class Panels:
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of a lone matrix, so that tied embeddings need no second copy."""
-        words = self.words[indices // PANEL_COLUMNS, :, indices % PANEL_COLUMNS]
+        if isinstance(self.format, Quantised):
+            return stripes.decode_rows(self.memory, indices, self.format)
+        words = self._words(self.memory)[indices // PANEL_COLUMNS, :, indices % PANEL_COLUMNS]
         return np.ascontiguousarray(words).view(self.format.dtype)[:, : self.inputs]
+
+    def _words(self, panels: np.ndarray) -> np.ndarray:
+        """Neighbours that are interleaved move as one word, which makes packing a plain transpose."""
+        return panels.view(f"u{self.format.bytes * self.format.interleave}").reshape(len(panels), -1, PANEL_COLUMNS)
+
+    def _pack(self, panels: np.ndarray, matrices: Sequence[np.ndarray]) -> None:
+        element, share = self.format, self._share
+        width = self.depth // element.block * element.ggml_bytes if isinstance(element, Quantised) else self.depth
+        staged = np.zeros((len(panels), len(matrices), share, width), element.dtype)
+        for number, matrix in enumerate(matrices):
+            rows = matrix[: len(panels) * share]
+            if isinstance(element, Quantised) and rows.dtype != np.uint8:
+                rows = quantise(rows, element)
+            for panel, first in zip(staged, range(0, len(rows), share), strict=True):
+                panel[number, : len(rows) - first, : rows.shape[1]] = rows[first : first + share]
+        if isinstance(element, Quantised):
+            stripes.pack(panels, staged.reshape(-1, width), element)
+        else:
+            words = self._words(panels)
+            words[:] = staged.reshape(len(panels), PANEL_COLUMNS, -1).view(words.dtype).swapaxes(1, 2)

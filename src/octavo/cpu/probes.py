@@ -2,17 +2,21 @@
 
 import numpy as np
 
+from octavo.cpu.grouped import largest_code
 from octavo.cpu.product import dot_for, sums_in_registers
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, launch
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of
 from octavo.cpu.simd import GRANULE, Floats, Record, Tile, View, host, unrolled, zeros
-from octavo.formats import F32, Format
+from octavo.cpu.simd.emit import FLOAT, INT32, target
+from octavo.cpu.stripes import QUAD, STRIPE
+from octavo.formats import F32, QUANTISED, Format, Quantised
 
 _READ_STEP = 4 * GRANULE
 _DOT_STEPS = 20_000
 _ITEMS_PER_THREAD = 16
+_QUADS = STRIPE // QUAD
 
 
 class Reading(Record):
@@ -43,6 +47,8 @@ def read_memory(job: Reading, item: int, scratch: View) -> None:
 
 @unrolled
 def _operands(stored: Format, numbers: View) -> tuple[Tile, Tile]:
+    if isinstance(stored, Quantised):
+        return numbers.load(GRANULE).vectors()[0], numbers[0]
     dot = dot_for(stored)
     right = dot.right_loader(numbers.cast(stored), 0)(0)
     return dot.load_left(numbers.cast(dot.left)), right
@@ -50,6 +56,12 @@ def _operands(stored: Format, numbers: View) -> tuple[Tile, Tile]:
 
 @unrolled
 def _dot_step(stored: Format, left: Tile, right: Tile, sums: Tile) -> Tile:
+    if isinstance(stored, Quantised):
+        lefts = [(left.reinterpret(INT32) + quad).parts[0] for quad in range(_QUADS)]
+        words = sums.reinterpret(INT32).map(
+            lambda part: target().dot_bytes([part] * _QUADS, lefts, largest_code(stored))
+        )
+        return words.reinterpret(FLOAT)
     return sums.map(lambda part: dot_for(stored).multiply_add(left, right, Tile([part])).parts[0])
 
 
@@ -71,8 +83,9 @@ def read_launch(floats: np.ndarray, distance_bytes: int) -> tuple[Launch, int]:
 
 def dot_launch(stored: Format) -> tuple[Launch, int]:
     """The dot that panels of this format get, on registers alone, and the operations that it does."""
-    target, items = host.active_target(), thread_count() * _ITEMS_PER_THREAD
-    numbers = np.random.default_rng(0).uniform(1, 2, 1024).astype(stored.dtype)
+    active, items = host.active_target(), thread_count() * _ITEMS_PER_THREAD
+    numbers = np.random.default_rng(0).uniform(1, 2, 1024).astype(np.float32 if stored in QUANTISED else stored.dtype)
     job = Multiplying.pack(address_of(numbers), _DOT_STEPS)
-    operations = 2 * items * _DOT_STEPS * target.tile_floats * target.dot(stored).depth
+    depth = STRIPE if stored in QUANTISED else active.dot(stored).depth
+    operations = 2 * items * _DOT_STEPS * active.tile_floats * depth
     return launch(multiply_registers.address(stored), job, numbers, items, items), operations

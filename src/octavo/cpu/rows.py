@@ -123,6 +123,15 @@ def read_index(rows: Rows, index: int, column: int) -> int:
 
 
 @native
+def write_index(rows: Rows, index: int, column: int, number: int) -> None:
+    stored = locate(rows, index, column)
+    if rows.layout.element_bytes == I64.bytes:
+        stored.cast(I64)[0] = number
+    else:
+        stored.cast(I32)[0] = number
+
+
+@native
 def copy_bytes(destination: View, source: View, count: int) -> None:
     for offset in range(0, count & -64, 64):
         destination.after(offset).copy_block(source.after(offset), 64)

@@ -1,60 +1,35 @@
 import re
 
-import numpy as np
 import pytest
 
-from octavo.cpu import matmul
+from octavo.cpu import projection
 from octavo.cpu.attention.kernel import attend
 from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import TILE_ROWS
 from octavo.cpu.runtime import claim
-from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.runtime.launch import launch
-from octavo.cpu.runtime.pool import run
-from octavo.cpu.simd import GRANULE, Int32s, Record, emit, host, llvm, unrolled
-from octavo.cpu.simd.arm import NEON
+from octavo.cpu.simd import host, llvm
+from octavo.cpu.simd.arm import NEON, NEON_DOT
 from octavo.cpu.simd.target import GENERIC
 from octavo.cpu.simd.x86 import AVX2, AVX512_BASE, AVX512_BF16, AVX512_VNNI
-from octavo.formats import BF16, F16
+from octavo.formats import BF16, F16, QUANTISED
 
-
-class Words(Record):
-    unsigned: Int32s
-    signed: Int32s
-    sums: Int32s
-
-
-@unrolled
-def add_products(job):
-    operands = (view.load(GRANULE) for view in (job.unsigned, job.signed, job.sums))
-    job.sums.store(emit.target().dot_bytes(*operands))
-
-
-@Kernel
-def dot_bytes(job: Words, item, scratch):
-    add_products(job)
-
-
-def test_byte_products_never_saturate(target):
-    generator = np.random.default_rng(0)
-    unsigned, signed = (generator.integers(256, size=(GRANULE, 4)).astype(kind) for kind in (np.uint8, np.int8))
-    unsigned[:2], signed[0], signed[1] = 255, 127, -128
-    sums = np.arange(GRANULE, dtype=np.int32)
-    expected = sums + (unsigned.astype(int) * signed).sum(axis=1)
-    run([launch(dot_bytes.address(), Words.pack(*(x.ctypes.data for x in (unsigned, signed, sums))), None, 1, 1)])
-    assert sums.tolist() == expected.tolist()
+TYPES = {element.name: element for element in QUANTISED}
 
 
 @pytest.mark.parametrize(
     ("other", "kernel", "constants", "instructions"),
     [
         (AVX512_BF16, attend, [(PageFormat(BF16, BF16),)], [r"vdpbf16ps.*zmm", r"vcvtneps2bf16.*zmm"]),
-        (AVX512_BF16, matmul.project, [BF16], [r"vdpbf16ps.*zmm"]),
+        (AVX512_BF16, projection.project, [BF16], [r"vdpbf16ps.*zmm"]),
         (AVX512_BF16, attend, [(PageFormat(BF16, BF16, strided=True, along=True),)], [r"vdpbf16ps.*zmm"]),
         (NEON, attend, [(PageFormat(F16, F16, strided=True, along=True),)], [r"fmla\s+v\d+\.4s"]),
-        (AVX512_VNNI, dot_bytes, [], [r"vpdpbusd.*zmm"]),
+        (AVX512_VNNI, projection.project, [TYPES["iq4_xs"]], [r"vpdpbusd.*zmm", r"vpshufb.*zmm"]),
+        (AVX512_BASE, projection.project, [TYPES["q8_0"]], [r"vpmaddubsw.*zmm"]),
+        (AVX2, projection.project, [TYPES["q6_k"]], [r"vpmaddubsw.*ymm"]),
+        (NEON_DOT, projection.project, [TYPES["iq4_nl"]], [r"sdot\s+v", r"tbl\s+v"]),
+        (NEON, projection.project, [TYPES["q4_k"]], [r"sm(ul|la)l2?\s+v\d+\.8h"]),
         (AVX512_BASE, attend, [(PageFormat(F16, BF16),)], [r"vfmadd231ps.*zmm", r"vcvtph2ps.*zmm"]),
-        (AVX2, matmul.project, [F16], [r"vfmadd231ps.*ymm", r"vcvtph2ps.*ymm", "prefetch"]),
+        (AVX2, projection.project, [F16], [r"vfmadd231ps.*ymm", r"vcvtph2ps.*ymm", "prefetch"]),
         (NEON, attend, [(PageFormat(F16, BF16),)], [r"fmla\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s", "prfm"]),
         (NEON, claim.serve, [], ["yield"]),
     ],

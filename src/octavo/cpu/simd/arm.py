@@ -1,8 +1,12 @@
 """The 64-bit Arm target."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from octavo.cpu.simd.emit import INT32, VOID, intrinsic
+from llvmlite import ir
+
+from octavo.cpu.simd.bytewise import byte_vector, seen_as
+from octavo.cpu.simd.emit import INT8, INT32, VOID, intrinsic
 from octavo.cpu.simd.target import Target
 
 _YIELD = 1
@@ -10,9 +14,22 @@ _YIELD = 1
 
 @dataclass(frozen=True)
 class Arm(Target):
+    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
+        if "dotprod" not in self.features:
+            return super().dot_bytes(codes, lefts, largest)
+        sums = ir.Constant(codes[0].type, None)
+        for pair in zip(codes, lefts, strict=True):
+            sums = intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *(seen_as(INT8, x) for x in pair))
+        return sums
+
+    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        entries = byte_vector(table)
+        return seen_as(INT32, intrinsic("llvm.aarch64.neon.tbl1.v16i8", entries.type, entries, seen_as(INT8, codes)))
+
     def pause(self) -> None:
         intrinsic("llvm.aarch64.hint", VOID, INT32(_YIELD))
 
 
 # NEON is part of the base architecture, so there is no feature to look for.
 NEON = Arm("neon", "aarch64", lanes=4, registers=32, register_class="w", converts_f16=True)
+NEON_DOT = replace(NEON, name="neon-dot", features=("dotprod",))

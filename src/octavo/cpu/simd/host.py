@@ -3,11 +3,11 @@
 import os
 from functools import cache
 
-from octavo.cpu.simd.arm import NEON
+from octavo.cpu.simd.arm import NEON, NEON_DOT
 from octavo.cpu.simd.target import GENERIC, Target
 from octavo.cpu.simd.x86 import AVX2, AVX512_BASE, AVX512_BF16, AVX512_VNNI
 
-TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512_BASE, AVX2, NEON, GENERIC)  # the fastest first
+TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512_BASE, AVX2, NEON_DOT, NEON, GENERIC)  # the fastest first
 
 
 @cache

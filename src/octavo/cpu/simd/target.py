@@ -1,9 +1,14 @@
 """What the kernels need to know of an instruction set. The base class is the generic target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llvmlite import ir
+
+from octavo.cpu.simd.bytewise import add_all, add_neighbours, seen_as
 from octavo.cpu.simd.dots import Dot
-from octavo.cpu.simd.tile import Tile
+from octavo.cpu.simd.emit import INT8, INT16, INT32, builder
+from octavo.cpu.simd.tile import Tile, where
 from octavo.formats import Format
 
 
@@ -17,6 +22,7 @@ class Target:
     registers: int = 16
     register_class: str = ""  # the letter that inline assembly knows them by
     converts_f16: bool = False
+    unsigned_codes: bool = False  # its dot of bytes needs one side to be unsigned
     read_streams: int = 1  # how many places a thread should prefetch from at once
 
     @property
@@ -28,12 +34,21 @@ class Target:
         """The fastest dot for panels of this format."""
         return Dot()
 
-    def dot_bytes(self, unsigned: Tile, signed: Tile, sums: Tile) -> Tile:
-        """Add to each 32-bit lane of `sums` the exact products of the four bytes in that lane of the others."""
-        for shift in (0, 8, 16, 24):
-            # Subtracting twice the top bit extends the sign.
-            sums += ((unsigned >> shift) & 0xFF) * (((signed >> shift) & 0x7F) - ((signed >> shift) & 0x80))
-        return sums
+    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
+        """In each 32-bit lane, the exact sum of the products of these vectors' bytes.
+
+        `lefts` are from -127 to 127. `codes` are from 0 to `largest` or, if that is None, any signed bytes.
+        """
+        wide = ir.VectorType(INT16, 4 * self.lanes)
+        pairs = [[builder().sext(seen_as(INT8, x), wide) for x in pair] for pair in zip(codes, lefts, strict=True)]
+        return add_neighbours(add_all([add_neighbours(builder().mul(*pair), INT32) for pair in pairs]), INT32)
+
+    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        """Replace each byte, from 0 to 15, with that entry of the table."""
+        found = indices = Tile([seen_as(INT8, codes)])
+        for code, entry in enumerate(table):
+            found = where(indices.equals(code), (indices & 0) + entry, found)
+        return seen_as(INT32, found.parts[0])
 
     def pause(self) -> None:
         """Tell the core that this thread is spinning."""

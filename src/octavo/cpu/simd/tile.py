@@ -114,7 +114,7 @@ class Tile(Value):
     __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
     __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")  # of indices, which are never negative
-    __and__, __or__ = _arithmetic("", "and_"), _arithmetic("", "or_")
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
 

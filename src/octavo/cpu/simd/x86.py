@@ -1,14 +1,21 @@
 """The x86-64 targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
 
+from octavo.cpu.simd.bytewise import add_all, byte_vector, seen_as
 from octavo.cpu.simd.dots import Dot, PairDot
-from octavo.cpu.simd.emit import INT8, INT16, VOID, builder, intrinsic
+from octavo.cpu.simd.emit import INT8, INT16, INT32, VOID, builder, intrinsic
 from octavo.cpu.simd.target import Target
-from octavo.cpu.simd.tile import Tile, lanewise
+from octavo.cpu.simd.tile import Tile, coerce, lanewise
 from octavo.formats import BF16, Format
+
+# By the lanes of a vector.
+_BYTE_PRODUCTS = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
+_HALF_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_SHUFFLES = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
 
 
 class BFloat(ir.Type):
@@ -47,15 +54,33 @@ class X86(Target):
             return PairDot(instruction=_dot_pairs, narrow=_narrow_to_bf16)
         return super().dot(stored)
 
-    def dot_bytes(self, unsigned: Tile, signed: Tile, sums: Tile) -> Tile:
-        if "avx512vnni" not in self.features:
-            return super().dot_bytes(unsigned, signed, sums)  # not vpmaddubsw, which saturates
+    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
+        words, halves = codes[0].type, ir.VectorType(INT16, 2 * self.lanes)
+        pairs = [(seen_as(INT8, code), seen_as(INT8, left)) for code, left in zip(codes, lefts, strict=True)]
+        if "avx512vnni" in self.features:
+            sums = ir.Constant(words, None)
+            for pair in pairs:
+                sums = intrinsic("llvm.x86.avx512.vpdpbusd.512", words, sums, *pair)
+            return sums
+        if largest is None:
+            pairs, largest = [self._move_signs(*pair) for pair in pairs], 128
+        # Two products never saturate their 16 bits, and small codes leave room to add more before widening.
+        products = [intrinsic(_BYTE_PRODUCTS[self.lanes], halves, *pair) for pair in pairs]
+        together, ones = 0x7FFF // (2 * 127 * largest), coerce(1, halves)
+        runs = [add_all(products[first : first + together]) for first in range(0, len(products), together)]
+        return add_all([intrinsic(_HALF_PRODUCTS[self.lanes], words, run, ones) for run in runs])
 
-        def emit(total: ir.Value, *words: ir.Value) -> ir.Value:
-            quads = [builder().bitcast(vector, ir.VectorType(INT8, 64)) for vector in words]
-            return intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, *quads)
+    def _move_signs(self, codes: ir.Value, lefts: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The same products, with unsigned codes."""
+        negative = builder().icmp_signed("<", codes, coerce(0, codes.type))
+        magnitudes = builder().select(negative, builder().neg(codes), codes)
+        if self.lanes == 8:
+            return magnitudes, intrinsic("llvm.x86.avx2.psign.b", lefts.type, lefts, codes)
+        return magnitudes, builder().select(negative, builder().neg(lefts), lefts)
 
-        return lanewise(emit, sums, unsigned, signed)
+    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
+        entries = byte_vector(list(table) * (self.lanes // 4))
+        return seen_as(INT32, intrinsic(_SHUFFLES[self.lanes], entries.type, entries, seen_as(INT8, codes)))
 
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", VOID)
@@ -66,7 +91,9 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 
 def _avx512(name: str, *dots: str) -> X86:
-    return X86(name, "x86_64", "x86-64-v4", (*_AVX512, *dots), lanes=16, registers=32)
+    return X86(
+        name, "x86_64", "x86-64-v4", (*_AVX512, *dots), lanes=16, registers=32, unsigned_codes="avx512vnni" in dots
+    )
 
 
 AVX512_BF16 = _avx512("avx512-bf16", "avx512vnni", "avx512bf16")
