@@ -1,22 +1,24 @@
 """Kernels that do nothing but read memory or multiply, to find the machine's limits."""
 
+from typing import Any
+
 import numpy as np
 
-from octavo.cpu.grouped import largest_code
+from octavo.cpu.grouped import byte_dot_for
 from octavo.cpu.product import dot_for, sums_in_registers
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, launch
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of
 from octavo.cpu.simd import GRANULE, Floats, Record, Tile, View, host, unrolled, zeros
-from octavo.cpu.simd.emit import FLOAT, INT32, target
-from octavo.cpu.stripes import QUAD, STRIPE
+from octavo.cpu.simd.bytewise import seen_as
+from octavo.cpu.simd.emit import FLOAT, INT8, INT32, target
+from octavo.cpu.stripes import QUAD
 from octavo.formats import F32, QUANTISED, Format, Quantised
 
 _READ_STEP = 4 * GRANULE
 _DOT_STEPS = 20_000
 _ITEMS_PER_THREAD = 16
-_QUADS = STRIPE // QUAD
 
 
 class Reading(Record):
@@ -54,14 +56,19 @@ def _operands(stored: Format, numbers: View) -> tuple[Tile, Tile]:
     return dot.load_left(numbers.cast(dot.left)), right
 
 
+def _byte_step(stored: Quantised, codes: Any, left: Tile) -> Any:
+    """One group's dots, on codes that depend on the last group's."""
+    dot, words = byte_dot_for(stored, target()), left.reinterpret(INT32)
+    sums, lefts = codes, [seen_as(INT8, (words + quad).parts[0]) for quad in range(stored.group // QUAD)]
+    for first in range(0, len(lefts), dot.quads):
+        sums = dot.add(sums, [seen_as(INT8, codes)] * dot.quads, lefts[first : first + dot.quads])
+    return dot.finish(sums)
+
+
 @unrolled
 def _dot_step(stored: Format, left: Tile, right: Tile, sums: Tile) -> Tile:
     if isinstance(stored, Quantised):
-        lefts = [(left.reinterpret(INT32) + quad).parts[0] for quad in range(_QUADS)]
-        words = sums.reinterpret(INT32).map(
-            lambda part: target().dot_bytes([part] * _QUADS, lefts, largest_code(stored))
-        )
-        return words.reinterpret(FLOAT)
+        return sums.reinterpret(INT32).map(lambda part: _byte_step(stored, part, left)).reinterpret(FLOAT)
     return sums.map(lambda part: dot_for(stored).multiply_add(left, right, Tile([part])).parts[0])
 
 
@@ -86,6 +93,6 @@ def dot_launch(stored: Format) -> tuple[Launch, int]:
     active, items = host.active_target(), thread_count() * _ITEMS_PER_THREAD
     numbers = np.random.default_rng(0).uniform(1, 2, 1024).astype(np.float32 if stored in QUANTISED else stored.dtype)
     job = Multiplying.pack(address_of(numbers), _DOT_STEPS)
-    depth = STRIPE if stored in QUANTISED else active.dot(stored).depth
+    depth = stored.group if isinstance(stored, Quantised) else active.dot(stored).depth
     operations = 2 * items * _DOT_STEPS * active.tile_floats * depth
     return launch(multiply_registers.address(stored), job, numbers, items, items), operations

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from octavo.cpu.grouped import LEFT_STRIPE_BYTES, multiply_groups, store_left_stripe, stripe_at
+from octavo.cpu.grouped import LEFT_ROW_BYTES, LEFT_STRIPE_BYTES, multiply_groups, store_left_stripe, stripe_at
 from octavo.cpu.panels import Weights
 from octavo.cpu.product import cell, dot_for, multiply
 from octavo.cpu.rows import Rows, read_row, write_row
@@ -35,7 +35,7 @@ class Left(Record):
     def block(self, kind: Format, row: int, k: int) -> View:
         """`k` starts a stripe."""
         if kind is U8:
-            blocks = self.data.with_stride(DEPTH_BLOCK // STRIPE * LEFT_STRIPE_BYTES)
+            blocks = self.data.with_stride(LEFT_ROW_BYTES)
             return blocks.at(k // DEPTH_BLOCK * self.rows + row, k % DEPTH_BLOCK // STRIPE * LEFT_STRIPE_BYTES)
         blocks = self.data.cast(dot_for(kind).left).with_stride(DEPTH_BLOCK)
         return blocks.at(k // DEPTH_BLOCK * self.rows + row, k % DEPTH_BLOCK)
@@ -151,7 +151,8 @@ def _upcoming(stored: Format, weights: Weights, panel: View, turn: Any, blocks: 
     streams, parts = target().read_streams, []
     for ahead in range(1, streams + 1):
         later, k = _later_block(weights, panel, turn + ahead, blocks)
-        block = cell(_typed(stored, later), k + (streams - ahead) * DEPTH_BLOCK // streams, 0)
+        k += (streams - ahead) * DEPTH_BLOCK // streams
+        block = stripe_at(stored, later, k) if isinstance(stored, Quantised) else cell(_typed(stored, later), k, 0)
         parts.append(block.cast(U8).with_stride(DEPTH_BLOCK // streams * PANEL_COLUMNS * stored.bytes))
     return tuple(parts)
 
@@ -170,9 +171,9 @@ def _add_codes(stored: Quantised, job: Projection, sums: View, panel: View, run:
     for row in range(run.rows):
         sums.row(row).store(zeros(1, PANEL_COLUMNS))
     for turn in range(blocks):
-        k, (later, later_k) = _block_start(turn, blocks), _later_block(job.weights, panel, turn + 2, blocks)
+        k, upcoming = _block_start(turn, blocks), _upcoming(stored, job.weights, panel, turn, blocks)
         left, stop = job.left.block(U8, run.first_row, k), min(k + DEPTH_BLOCK, job.weights.depth)
-        multiply_groups(stored, sums, left, panel, k, stop, run.rows, stripe_at(stored, later, later_k))
+        multiply_groups(stored, sums, left, panel, k, stop, run.rows, upcoming)
 
 
 @unrolled

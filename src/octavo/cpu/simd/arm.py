@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import byte_vector, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, byte_vector, seen_as
 from octavo.cpu.simd.emit import INT8, INT32, VOID, intrinsic
 from octavo.cpu.simd.target import Target
 
 _YIELD = 1
 
 
+class SignedDot(ByteDot):
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, codes[0], lefts[0])
+
+
 @dataclass(frozen=True)
 class Arm(Target):
-    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
-        if "dotprod" not in self.features:
-            return super().dot_bytes(codes, lefts, largest)
-        sums = ir.Constant(codes[0].type, None)
-        for pair in zip(codes, lefts, strict=True):
-            sums = intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *(seen_as(INT8, x) for x in pair))
-        return sums
+    def byte_dot(self, largest: int | None, quads: int) -> ByteDot:
+        return SignedDot() if "dotprod" in self.features else ByteDot(rows=4)
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = byte_vector(table)

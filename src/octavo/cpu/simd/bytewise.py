@@ -1,11 +1,12 @@
-"""Tiles of 32-bit lanes, seen as four bytes each."""
+"""Vectors whose 32-bit lanes are four bytes each, and their dots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 from llvmlite import ir
 
-from octavo.cpu.simd.emit import INT8, INT32, builder, target, unrolled
+from octavo.cpu.simd.emit import INT8, INT16, INT32, builder, hold, target, unrolled
 from octavo.cpu.simd.tile import Tile, coerce, shuffle
 from octavo.cpu.simd.view import View
 
@@ -23,13 +24,42 @@ def add_all(vectors: Sequence[ir.Value]) -> ir.Value:
     return reduce(builder().add, vectors)
 
 
-def add_neighbours(vector: ir.Value, wider: ir.IntType) -> ir.Value:
-    """Each pair's sum, sign-extended."""
-    kind = ir.VectorType(wider, vector.type.count // 2)
+def _add_neighbours(vector: ir.Value) -> ir.Value:
+    kind = ir.VectorType(INT32, vector.type.count // 2)
     return add_all([builder().sext(shuffle(vector, vector, range(n, 2 * kind.count, 2)), kind) for n in (0, 1)])
 
 
-@unrolled
+@dataclass(frozen=True)
+class ByteDot:
+    """Exact sums of products of bytes, in plain arithmetic. The left ones are from -127 to 127."""
+
+    rows: int = 6  # of a tile
+    quads: int = 1  # that `add` takes
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        wide = ir.VectorType(INT16, codes[0].type.count)
+        products = builder().mul(builder().sext(codes[0], wide), builder().sext(lefts[0], wide))
+        return builder().add(sums, _add_neighbours(_add_neighbours(products)))
+
+    def finish(self, sums: ir.Value) -> ir.Value:
+        """From whatever form `add` keeps them in, to a 32-bit sum in each lane."""
+        return sums
+
+    def multiply(self, codes: Callable[[int], Tile], left: Callable[[int, int], Tile], rows: int, quads: range) -> Tile:
+        """[rows, columns]: the sum over these quads of their codes times each row's four bytes."""
+        words, sums = ir.VectorType(INT32, target().lanes), dict[tuple[int, int], ir.Value]()
+        for first in quads[:: self.quads]:
+            step = range(first, first + self.quads)
+            rights = list(zip(*([seen_as(INT8, part) for part in codes(quad).parts] for quad in step), strict=True))
+            for row in range(rows):
+                lefts = [seen_as(INT8, left(row, quad).parts[0]) for quad in step]
+                for vector, own in enumerate(rights):
+                    sums[row, vector] = self.add(sums.get((row, vector), ir.Constant(words, None)), own, lefts)
+                    if rows > 1:
+                        hold(sums[row, vector], *own)
+        return Tile(list(map(self.finish, sums.values())), rows)
+
+
 def repeated_word(memory: View) -> Tile:
     """The four bytes here, in every lane."""
     return Tile([coerce(Tile([memory.read(INT32)]), ir.VectorType(INT32, target().lanes))])

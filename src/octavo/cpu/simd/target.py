@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import add_all, add_neighbours, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, seen_as
 from octavo.cpu.simd.dots import Dot
-from octavo.cpu.simd.emit import INT8, INT16, INT32, builder
+from octavo.cpu.simd.emit import INT8, INT32
 from octavo.cpu.simd.tile import Tile, where
 from octavo.formats import Format
 
@@ -34,14 +34,9 @@ class Target:
         """The fastest dot for panels of this format."""
         return Dot()
 
-    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
-        """In each 32-bit lane, the exact sum of the products of these vectors' bytes.
-
-        `lefts` are from -127 to 127. `codes` are from 0 to `largest` or, if that is None, any signed bytes.
-        """
-        wide = ir.VectorType(INT16, 4 * self.lanes)
-        pairs = [[builder().sext(seen_as(INT8, x), wide) for x in pair] for pair in zip(codes, lefts, strict=True)]
-        return add_neighbours(add_all([add_neighbours(builder().mul(*pair), INT32) for pair in pairs]), INT32)
+    def byte_dot(self, largest: int | None, quads: int) -> ByteDot:
+        """For sums over this many quads of codes from 0 to `largest` or, if that is None, of any signed bytes."""
+        return ByteDot()
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """Replace each byte, from 0 to 15, with that entry of the table."""

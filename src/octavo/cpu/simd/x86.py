@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import add_all, byte_vector, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, add_all, byte_vector, seen_as
 from octavo.cpu.simd.dots import Dot, PairDot
 from octavo.cpu.simd.emit import INT8, INT16, INT32, VOID, builder, intrinsic
 from octavo.cpu.simd.target import Target
@@ -44,6 +44,52 @@ def _narrow_to_bf16(floats: ir.Value) -> ir.Value:
     return builder().bitcast(rounded, ir.VectorType(INT16, 16))
 
 
+def _pair_sums(unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+    """Each two products' sum, in 16 bits. It would saturate if an unsigned byte passed 129."""
+    lanes = unsigned.type.count // 4
+    return intrinsic(_BYTE_PRODUCTS[lanes], ir.VectorType(INT16, 2 * lanes), unsigned, signed)
+
+
+def _widen(halves: ir.Value) -> ir.Value:
+    lanes = halves.type.count // 2
+    return intrinsic(_HALF_PRODUCTS[lanes], ir.VectorType(INT32, lanes), halves, coerce(1, halves.type))
+
+
+class Vnni(ByteDot):
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        return intrinsic("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, codes[0], lefts[0])
+
+
+class Narrow(ByteDot):
+    """For codes so small that a whole group's sum fits in 16 bits."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        return builder().add(seen_as(INT16, sums), _pair_sums(codes[0], lefts[0]))
+
+    def finish(self, sums: ir.Value) -> ir.Value:
+        return _widen(sums)
+
+
+class Widening(ByteDot):
+    """For codes of up to six bits, two quads at a time."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        return builder().add(sums, _widen(add_all(list(map(_pair_sums, codes, lefts)))))
+
+
+class SignMoving(Widening):
+    """For signed codes: the left side takes their signs."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+        ([code], [left]), negate = (codes, lefts), builder().neg
+        negative = builder().icmp_signed("<", code, coerce(0, code.type))
+        if code.type.count == 32:
+            left = intrinsic("llvm.x86.avx2.psign.b", left.type, left, code)
+        else:
+            left = builder().select(negative, negate(left), left)
+        return super().add(sums, [builder().select(negative, negate(code), code)], [left])
+
+
 @dataclass(frozen=True)
 class X86(Target):
     register_class: str = "v"
@@ -54,29 +100,12 @@ class X86(Target):
             return PairDot(instruction=_dot_pairs, narrow=_narrow_to_bf16)
         return super().dot(stored)
 
-    def dot_bytes(self, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], largest: int | None) -> ir.Value:
-        words, halves = codes[0].type, ir.VectorType(INT16, 2 * self.lanes)
-        pairs = [(seen_as(INT8, code), seen_as(INT8, left)) for code, left in zip(codes, lefts, strict=True)]
+    def byte_dot(self, largest: int | None, quads: int) -> ByteDot:
         if "avx512vnni" in self.features:
-            sums = ir.Constant(words, None)
-            for pair in pairs:
-                sums = intrinsic("llvm.x86.avx512.vpdpbusd.512", words, sums, *pair)
-            return sums
+            return Vnni()
         if largest is None:
-            pairs, largest = [self._move_signs(*pair) for pair in pairs], 128
-        # Two products never saturate their 16 bits, and small codes leave room to add more before widening.
-        products = [intrinsic(_BYTE_PRODUCTS[self.lanes], halves, *pair) for pair in pairs]
-        together, ones = 0x7FFF // (2 * 127 * largest), coerce(1, halves)
-        runs = [add_all(products[first : first + together]) for first in range(0, len(products), together)]
-        return add_all([intrinsic(_HALF_PRODUCTS[self.lanes], words, run, ones) for run in runs])
-
-    def _move_signs(self, codes: ir.Value, lefts: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The same products, with unsigned codes."""
-        negative = builder().icmp_signed("<", codes, coerce(0, codes.type))
-        magnitudes = builder().select(negative, builder().neg(codes), codes)
-        if self.lanes == 8:
-            return magnitudes, intrinsic("llvm.x86.avx2.psign.b", lefts.type, lefts, codes)
-        return magnitudes, builder().select(negative, builder().neg(lefts), lefts)
+            return SignMoving(rows=4)
+        return Narrow() if 2 * 127 * largest * quads <= 0x7FFF else Widening(rows=4, quads=2)
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = byte_vector(list(table) * (self.lanes // 4))
