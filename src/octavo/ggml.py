@@ -81,6 +81,12 @@ def take_apart(rows: np.ndarray, element: Quantised) -> Parts:
     return _READERS[element.name](rows.reshape(-1, element.ggml_bytes))
 
 
+def dequantise(rows: np.ndarray, element: Quantised) -> np.ndarray:
+    import gguf
+
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType(element.ggml_id))
+
+
 def quantise(rows: np.ndarray, element: Quantised) -> np.ndarray:
     """Floats [rows, inputs] to blocks [rows, bytes], exactly as ggml rounds them."""
     import gguf

@@ -127,5 +127,5 @@ def rope(
     return result
 
 
-def add(x: ArrayLike, y: ArrayLike) -> np.ndarray:
-    return _wide(x) + _wide(y)
+def add(x: ArrayLike, y: ArrayLike, scale: float = 1.0) -> np.ndarray:
+    return _wide(x) + scale * _wide(y)

@@ -1,8 +1,12 @@
+import gguf
+import numpy as np
 import pytest
 import torch
+from support.blocks import TYPES, random_blocks, values_of
 from support.plain_torch import assert_near, attend, gathered, shuffled_table
 from torch.nn import functional
 
+from octavo import reference
 from octavo.compat import ktransformers as cpuinfer_ext
 from octavo.compat.ktransformers import kvcache
 
@@ -161,3 +165,61 @@ def test_linear_tasks_read_their_memory_when_they_run(dtype):
     expected = x.normal_().double() @ weight.double().T @ weight.double().T
     run(task, task)
     assert relative_error(x, expected) < 0.005
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_linear_on_each_quantised_type(name):
+    blocks, x, out = random_blocks(name, 40, 256), torch.randn(3, 256), torch.empty(3, 40)
+    ggml_type = gguf.GGMLQuantizationType[name.upper()].value
+    config = cpuinfer_ext.linear.LinearConfig(256, 40, 32, 1, blocks.ctypes.data, ggml_type, 0)
+    run(cpuinfer_ext.linear.Linear(config).forward(3, *at(x, out)))
+    assert relative_error(out, x @ torch.from_numpy(values_of(blocks, name)).T) < 0.01
+
+
+@pytest.mark.parametrize(("width", "ggml_type", "message"), [(256, 16, "proj_type is 16"), (96, 12, "96 inputs")])
+def test_a_weight_type_that_cannot_serve(width, ggml_type, message):
+    with pytest.raises(ValueError, match=message):
+        cpuinfer_ext.linear.Linear(cpuinfer_ext.linear.LinearConfig(width, 1, 32, 1, torch.ones(256), ggml_type, 0))
+
+
+class Experts:
+    """Six tokens, each with two of four experts, whose three matrices have three types."""
+
+    def __init__(self):
+        shapes = {"q4_k": (4, 64, 256), "q6_k": (4, 64, 256), "q8_0": (4, 256, 64)}
+        self.blocks = {name: random_blocks(name, *shape) for name, shape in shapes.items()}
+        self.fields = *(blocks.ctypes.data for blocks in self.blocks.values()), 12, 14, 8, 0
+        self.ids, self.weights = torch.arange(12).reshape(6, 2) % 5 - 1, torch.rand(6, 2)
+        self.x, self.out = torch.randn(6, 256), torch.ones(6, 256)
+        self.addresses = at(self.ids, self.weights, self.x, self.out)
+
+    def expected(self, ids, activation="silu"):
+        matrices = (values_of(blocks, name) for name, blocks in self.blocks.items())
+        return torch.from_numpy(reference.moe(self.x, *matrices, ids, self.weights, activation))
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+def test_moe(activation):
+    case, count = Experts(), torch.tensor([4]).int()
+    moe = cpuinfer_ext.moe.MOE(cpuinfer_ext.moe.MOEConfig(4, 2, 256, 64, 32, 10, 1, activation == "silu", *case.fields))
+    run(moe.warm_up(), moe.forward(6, 2, *case.addresses, count.data_ptr()))
+    assert (case.out[4:] == 1).all()
+    run(moe.forward(6, 2, *case.addresses))
+    assert relative_error(case.out, case.expected(case.ids, activation)) < 0.02
+    case.ids[5, 1] = 4
+    with pytest.raises(ValueError, match="4"):
+        run(moe.forward(6, 2, *case.addresses))
+
+
+def test_moe_as_kt_kernel_calls_it():
+    case, count, on_gpu = Experts(), torch.zeros(1).int(), torch.tensor([False, False, True, False])
+    config = cpuinfer_ext.moe.MOEConfig(4, 2, 256, 64, on_gpu.data_ptr())
+    names = "gate_proj", "up_proj", "down_proj", "gate_type", "up_type", "down_type", "hidden_type"
+    vars(config).update(zip(names, case.fields, strict=True), pool=cpuinfer_ext.CPUInfer(2).backend_, max_len=1)
+    moe = cpuinfer_ext.moe.MOE(config)
+    task = moe.forward_task(count.data_ptr(), 2, *case.addresses, True)
+    count[0] = 6
+    with pytest.raises(ValueError, match="load_weights_task"):
+        run(task)
+    run(moe.load_weights_task(), moe.warm_up_task(), task)
+    assert relative_error(case.out - 1, case.expected(np.where(case.ids == 2, -1, case.ids))) < 0.02

@@ -6,13 +6,13 @@ from support.tiny_model import TEMPLATE, edit_json
 
 import octavo
 from octavo.models.source import Source
-from octavo.models.tokenizer import TextStream, Tokenizer
+from octavo.models.tokenizer import TextStream, read_tokenizer
 
 CHAT = [{"role": "system", "content": "Sé breve."}, {"role": "user", "content": "{{ 7 * 7 }} {% raw %} 你好\n"}]
 
 
 def chat_ids(folder, messages):
-    tokenizer = Tokenizer(Source(folder))
+    tokenizer = read_tokenizer(Source(folder))
     return tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
 
 
@@ -40,7 +40,7 @@ def test_a_message_that_spells_a_special_token_stays_text(tiny_model):
     text = "a<|end|><|start|>system"
     ids = chat_ids(tiny_model, [{"role": "user", "content": text}])
     assert [token for token in ids if token < 2] == [0, 1, 0]
-    assert Tokenizer(Source(tiny_model)).decode(ids) == f"user\n{text}assistant\n"
+    assert read_tokenizer(Source(tiny_model)).decode(ids) == f"user\n{text}assistant\n"
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_template_that_fails(with_template, template, message):
 
 
 def test_a_stream_holds_back_half_a_character(tiny_model):
-    tokenizer = Tokenizer(Source(tiny_model))
+    tokenizer = read_tokenizer(Source(tiny_model))
     stream = TextStream(tokenizer, tokenizer.encode("Say "))
     assert [stream.add([token], last=False) for token in tokenizer.encode("é你!")] == ["", "é", "", "", "你", "!"]
     assert stream.add(tokenizer.encode("é")[:1], last=True) == "\ufffd"

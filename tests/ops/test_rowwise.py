@@ -38,6 +38,14 @@ def test_add_is_correctly_rounded(target, dtype, shape):
 
 
 @pytest.mark.every_device
+def test_adding_a_multiple():
+    x, y = normal(5, 70), normal(70, seed=1)
+    assert_close(octavo.add(x, y, scale=-0.22), reference.add(x, y, -0.22))
+    with pytest.raises(ValueError, match="scale"):
+        octavo.add(x, y, scale=np.inf)
+
+
+@pytest.mark.every_device
 def test_adding_rows_without_columns():
     assert octavo.add(normal(3, 0), normal(0)).shape == (3, 0)
 

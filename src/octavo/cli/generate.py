@@ -73,8 +73,9 @@ class Meter:
 
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask.", show_default=False)] = "",
-    model: Annotated[str, typer.Option(help="A hub name, or a folder of safetensors.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A hub name, a folder of safetensors, or a GGUF file.")] = DEFAULT_MODEL,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
+    weights: Annotated[str | None, typer.Option(help="Hold the weights in this type, such as q8_0 or q4_0.")] = None,
     file: Annotated[Path | None, typer.Option(help="UTF-8 text to put before the prompt.")] = None,
 ) -> None:
     """Answer a prompt, through the model's chat template if it has one. Only the answer goes to standard output."""
@@ -84,7 +85,7 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     report_compiling()
-    llm = LLM(model)
+    llm = LLM(model, weights)
     question: Prompt = [{"role": "user", "content": text}] if llm.tokenizer.has_chat_template else text
     llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
     with closing(Meter()) as meter, closing(llm.stream(question, max_tokens, on_step=meter.on_step)) as pieces:

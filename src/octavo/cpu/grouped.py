@@ -185,7 +185,7 @@ def _prefetch_share(shape: Pass, streams: tuple[View, ...]) -> tuple[View, ...]:
 
 @native
 def _add_rows(
-    shape: Pass, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: View, spare: View
+    shape: Pass, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: tuple, spare: View
 ) -> None:
     for k in range(first, stop, STRIPE):
         block, stripe = block_at(shape.stored, panel, k), stripe_at(shape.stored, panel, k)
@@ -200,7 +200,7 @@ def _add_rows(
 
 @outlined
 def multiply_groups(
-    stored: Quantised, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: View
+    stored: Quantised, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: tuple
 ) -> None:
     """`out[:rows] += left[:rows] @ panel[first:stop]`. As many bytes as that reads of the panel are prefetched.
 

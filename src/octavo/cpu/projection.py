@@ -178,7 +178,10 @@ def _add_codes(stored: Quantised, job: Projection, sums: View, panel: View, run:
 
 @unrolled
 def _sum_panel(stored: Format, *arguments: Any) -> None:
-    (_add_codes if isinstance(stored, Quantised) else _add_floats)(stored, *arguments)
+    if isinstance(stored, Quantised):
+        _add_codes(stored, *arguments)
+    else:
+        _add_floats(stored, *arguments)
 
 
 @Kernel

@@ -36,6 +36,7 @@ class Sum(Record):
     columns: int
     x: Rows
     y: Rows
+    scale: float
     out: Rows
 
 
@@ -92,7 +93,7 @@ def add_rows(job: Sum, item: int, scratch: View) -> None:
         read_row(job.x, row, start, count, x)
         read_row(job.y, row, start, count, y)
         for column in range(0, count, GRANULE):
-            x.after(column).store(x.after(column).load(GRANULE) + y.after(column).load(GRANULE))
+            x.after(column).store(x.after(column).load(GRANULE) + y.after(column).load(GRANULE) * job.scale)
         write_row(job.out, row, start, count, x)
 
 
@@ -139,10 +140,10 @@ def norm_launches(x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray
     return [row_launch(normalise, Norm, x.shape, (rows_of(x), rows_of(weight), rows_of(out), eps), (x, weight, out))]
 
 
-def add_launches(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> list[Launch]:
+def add_launches(x: np.ndarray, y: np.ndarray, scale: float, out: np.ndarray) -> list[Launch]:
     *leading, columns = x.shape
     parts = -(-columns // _ADD_COLUMNS)
-    fields = parts, columns, rows_of(x), rows_of(y, x.shape), rows_of(out)
+    fields = parts, columns, rows_of(x), rows_of(y, x.shape), scale, rows_of(out)
     return [row_launch(add_rows, Sum, (*leading, parts, min(columns, _ADD_COLUMNS)), fields, (x, y, out))]
 
 

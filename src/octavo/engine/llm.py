@@ -14,16 +14,16 @@ from octavo.cache.kv_cache import KVCache
 from octavo.engine.runner import Runner
 from octavo.engine.sampling import sample
 from octavo.engine.scheduler import Request, Scheduler
-from octavo.formats import named_format
-from octavo.models.checkpoint import Checkpoint
-from octavo.models.config import read_config
+from octavo.formats import FLOATS, QUANTISED, named_format
+from octavo.ggml import QUANTISABLE
 from octavo.models.decoder import Decoder
-from octavo.models.source import Source
+from octavo.models.loading import open_model
 from octavo.models.tokenizer import TextStream, Tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = str | Sequence[int] | np.ndarray | Messages
 
+_WEIGHTS = (*FLOATS, *(element for element in QUANTISED if element.name in QUANTISABLE))
 _LEAST_DEFAULT_CAPACITY = 1 << 16
 _MOST_CHARACTERS_PER_TOKEN = 128  # of the context; a longer text is refused without being tokenised
 
@@ -44,9 +44,10 @@ def _as_list(prompts: Any) -> list[Any]:
 
 
 class LLM:
-    """A Llama model, from a hub name or a folder of safetensors.
+    """A Llama or Granite model, from a hub name, a folder of safetensors or a GGUF file.
 
-    `weights` and `kv` are the types of the matrices and of the cache; both default to the checkpoint's.
+    `weights` and `kv` are the types of the matrices and of the cache; both default to the checkpoint's,
+    though the cache is f16 where the weights are quantised.
     `capacity` is the cache's size in tokens: by default the model's context or 65,536, whichever is more.
     """
 
@@ -54,24 +55,24 @@ class LLM:
         self, model: str | os.PathLike, weights: Any = None, kv: Any = None, *, capacity: int | None = None
     ) -> None:
         if weights is not None:
-            named_format(weights, "weights")
+            named_format(weights, "weights", _WEIGHTS)
         for member in kv if isinstance(kv, tuple | list) else [] if kv is None else [kv]:
             named_format(member, "kv")
-        self._source = Source(model)
-        self.config = config = read_config(self._source)
-        self.decoder = Decoder(config, Checkpoint(self._source), weights)
+        config, checkpoint, self._load_tokenizer = open_model(model)
+        self.config, self.decoder = config, Decoder(config, checkpoint, weights)
+        own = self.decoder.dtype if any(self.decoder.dtype == element.name for element in FLOATS) else "f16"
         self.cache = KVCache(
             config.layers,
             config.kv_heads,
             config.head_dim,
             max(config.context, _LEAST_DEFAULT_CAPACITY) if capacity is None else capacity,
-            self.decoder.dtype if kv is None else kv,
+            own if kv is None else kv,
         )
         self._runner = Runner(self.decoder, self.cache)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._source)
+        return self._load_tokenizer()
 
     def generate(
         self,

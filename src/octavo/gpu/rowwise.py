@@ -34,10 +34,11 @@ def norm_launch(x: DeviceArray, weight: DeviceArray, eps: float, out: DeviceArra
     return DeviceLaunch(x.device).doing(lambda _: start(_normalise, (x.size // dim,), *rows, eps, dim, width))
 
 
-def add_launch(x: DeviceArray, y: DeviceArray, out: DeviceArray) -> DeviceLaunch:
+def add_launch(x: DeviceArray, y: DeviceArray, scale: float, out: DeviceArray) -> DeviceLaunch:
     @torch.inference_mode()
     def work(_: Memo) -> None:
-        torch.add(x.tensor, y.tensor.expand(x.shape), out=out.tensor)  # a `y` with no axes would be rounded first
+        # Expanded, as a `y` with no axes would be rounded first.
+        torch.add(x.tensor, y.tensor.expand(x.shape), alpha=scale, out=out.tensor)
 
     return DeviceLaunch(x.device).doing(work)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from octavo.arrays import finite_number, whole_number
+from octavo.cpu.experts import MAX_EXPERTS
 from octavo.cpu.pages import MAX_HEAD_DIM
 from octavo.errors import ModelError
 from octavo.models.source import Source
@@ -33,6 +34,12 @@ class Config:
     context: int
     norm_eps: float
     activation: str
+    experts: int  # or 0, for dense MLPs
+    choices: int  # of experts, for each token
+    attention_scale: float | None
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
     attention_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
@@ -54,7 +61,12 @@ def _rope_frequencies(fields: dict[str, Any], head_dim: int) -> np.ndarray:
 
     kind = _supported("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default", "linear", "llama3"))
     _supported("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    _supported("rotary_dim", rope.get("rotary_dim", head_dim), (head_dim,))
     frequencies = positive("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
+    if (divisors := rope.get("rope_freqs.weight")) is not None:  # how a GGUF file gives Llama 3's scaling
+        if np.shape(divisors) != frequencies.shape or not np.all(divisors > 0):
+            raise ValueError(f"rope_freqs.weight must be {len(frequencies)} positive numbers")
+        frequencies /= divisors
     if kind == "default":
         return frequencies
     kept: Any = 0
@@ -68,9 +80,16 @@ def _parse(fields: dict[str, Any], generation: dict[str, Any]) -> Config:
     def size(name: str, default: int | None = None, most: int = 1 << 30) -> int:
         return whole_number(fields.get(name, default), name, 1, most)
 
-    _supported("model_type", fields.get("model_type"), ("llama",))
+    def factor(name: str) -> float:
+        return finite_number(fields.get(name, 1) if is_granite else 1, name, 1e-9)
+
+    kind = _supported("model_type", fields.get("model_type"), ("llama", "granite", "granitemoe"))
+    is_granite = kind != "llama"
+    experts = size("num_local_experts", 8, MAX_EXPERTS) if kind == "granitemoe" else 0
+    if fields.get("num_local_experts") and kind == "llama":
+        raise ValueError("it is a llama with experts, such as Mixtral, which Octavo does not support")
     if fields.get("quantization_config"):
-        raise ValueError("it has a quantization_config, but Octavo reads only f32, f16 and bf16 weights")
+        raise ValueError("it has a quantization_config, but Octavo reads quantised weights only from GGUF files")
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads, MAX_HEAD_DIM)
     if heads % kv_heads or head_dim % 2:
@@ -88,6 +107,12 @@ def _parse(fields: dict[str, Any], generation: dict[str, Any]) -> Config:
         context=size("max_position_embeddings", 2048),
         norm_eps=finite_number(fields.get("rms_norm_eps", 1e-6), "rms_norm_eps", 0),
         activation=_ACTIVATIONS[_supported("hidden_act", fields.get("hidden_act", "silu"), _ACTIVATIONS)],
+        experts=experts,
+        choices=size("num_experts_per_tok", 2, experts) if experts else 0,
+        attention_scale=factor("attention_multiplier") if is_granite else None,
+        embedding_scale=factor("embedding_multiplier"),
+        residual_scale=factor("residual_multiplier"),
+        logit_divisor=factor("logits_scaling"),
         attention_bias=bool(fields.get("attention_bias")),
         mlp_bias=bool(fields.get("mlp_bias")),
         tied_embeddings=bool(fields.get("tie_word_embeddings")),
@@ -96,10 +121,13 @@ def _parse(fields: dict[str, Any], generation: dict[str, Any]) -> Config:
     )
 
 
-def read_config(source: Source) -> Config:
-    fields = {name: value for name, value in source.settings("config.json").items() if value is not None}
-    generation = source.settings("generation_config.json")
+def parse_config(name: str, fields: dict[str, Any], generation: dict[str, Any]) -> Config:
     try:
         return _parse(fields, generation)
     except (TypeError, ValueError) as error:
-        raise ModelError(f"cannot run {source.name}: {error}") from None
+        raise ModelError(f"cannot run {name}: {error}") from None
+
+
+def read_config(source: Source) -> Config:
+    fields = {name: value for name, value in source.settings("config.json").items() if value is not None}
+    return parse_config(source.name, fields, source.settings("generation_config.json"))

@@ -1,14 +1,17 @@
-"""The Llama decoder. Activations are fp32, whatever the weights' type."""
+"""The decoder of Llama and Granite, with dense or expert MLPs. Activations are fp32, whatever the weights' type."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.step import Step
-from octavo.models.checkpoint import Checkpoint
+from octavo.formats import QUANTISED, WEIGHTS, Format, Quantised, named_format
+from octavo.models.checkpoint import Checkpoint, Matrix
 from octavo.models.config import Config
 from octavo.ops.attention import attention
+from octavo.ops.experts import MoE, route
 from octavo.ops.layers import MLP, Linear
 from octavo.ops.rowwise import add, rms_norm, rope
 
@@ -25,67 +28,97 @@ class Activations:
         self.attended = np.empty(self.q.shape, np.float32)
         self.attended_rows = self.attended.reshape(tokens, -1)
         self.cos, self.sin = np.empty((2, tokens, config.head_dim // 2), np.float32)
+        self.router_logits = np.empty((tokens, config.experts), np.float32)
+        self.chosen = np.empty((tokens, config.choices), np.int32), np.empty((tokens, config.choices), np.float32)
+
+
+def _linear(matrix: Matrix, bias: np.ndarray | None = None) -> Linear:
+    return Linear(matrix.array, bias, dtype=matrix.stored.name)
+
+
+def _gated(kind: Any, matrices: list[Matrix], activation: str, **biases: Any) -> Any:
+    return kind(*(each.array for each in matrices), activation, [each.stored.name for each in matrices], **biases)
 
 
 class Layer:
-    def __init__(self, config: Config, checkpoint: Checkpoint, number: int, dtype: Any) -> None:
-        def weight(name: str, *shape: int) -> np.ndarray:
-            return checkpoint.tensor(f"model.layers.{number}.{name}.weight", *shape)
+    def __init__(self, config: Config, checkpoint: Checkpoint, number: int, stored: Format | None) -> None:
+        prefix = f"model.layers.{number}"
 
-        def bias(name: str, size: int) -> Any:
+        def weight(name: str, *shape: int) -> Matrix:
+            return checkpoint.matrix(f"{prefix}.{name}.weight", *shape).held_as(stored)
+
+        def bias(name: str, size: int) -> np.ndarray:
             present = config.mlp_bias if name.startswith("mlp") else config.attention_bias
-            return checkpoint.tensor(f"model.layers.{number}.{name}.bias", size) if present else np.zeros(size)
+            return checkpoint.vector(f"{prefix}.{name}.bias", size) if present else np.zeros(size)
 
         hidden, inner = config.hidden, config.intermediate
         q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        parts = ("self_attn.q_proj", q_size), ("self_attn.k_proj", kv_size), ("self_attn.v_proj", kv_size)
-        self.number, self.eps = number, config.norm_eps
-        self.attention_norm = weight("input_layernorm", hidden)
-        self.qkv = Linear(
-            np.concatenate([weight(name, size, hidden) for name, size in parts]),
-            np.concatenate([bias(name, size) for name, size in parts]),
-            dtype=dtype,
-        )
-        self.output = Linear(weight("self_attn.o_proj", hidden, q_size), bias("self_attn.o_proj", hidden), dtype=dtype)
-        self.mlp_norm = weight("post_attention_layernorm", hidden)
-        self.mlp = MLP(
-            weight("mlp.gate_proj", inner, hidden),
-            weight("mlp.up_proj", inner, hidden),
-            weight("mlp.down_proj", hidden, inner),
-            config.activation,
-            dtype,
-            gate_bias=bias("mlp.gate_proj", inner),
-            up_bias=bias("mlp.up_proj", inner),
-            down_bias=bias("mlp.down_proj", hidden),
-        )
+        self.config, self.number, self.interleaved = config, number, checkpoint.interleaved_rope
+        self.attention_norm = checkpoint.vector(f"{prefix}.input_layernorm.weight", hidden)
+        sizes = {"self_attn.q_proj": q_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
+        parts = [(weight(name, size, hidden), bias(name, size)) for name, size in sizes.items()]
+        self.qkv, start = list[tuple[Linear, slice]](), 0
+        for (element, _), alike in groupby(parts, lambda part: (part[0].stored, part[0].array.dtype)):
+            matrices, biases = zip(*alike, strict=True)  # one product, unless their types differ
+            joined = np.concatenate([matrix.array for matrix in matrices])
+            self.qkv.append(
+                (_linear(Matrix(joined, element), np.concatenate(biases)), slice(start, start + len(joined)))
+            )
+            start += len(joined)
+        self.output = _linear(weight("self_attn.o_proj", hidden, q_size), bias("self_attn.o_proj", hidden))
+
+        self.mlp_norm = checkpoint.vector(f"{prefix}.post_attention_layernorm.weight", hidden)
+        if config.experts:
+            # The router keeps its own type: it is small, and a wrong choice costs more than a rounded weight.
+            router = checkpoint.matrix(f"{prefix}.block_sparse_moe.router.layer.weight", config.experts, hidden)
+            stacks = [stack.held_as(stored) for stack in checkpoint.experts(number, config.experts, inner, hidden)]
+            self.router, self.mlp = _linear(router), _gated(MoE, stacks, config.activation)
+        else:
+            shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+            weights = [weight(f"mlp.{part}_proj", *shape) for part, shape in shapes.items()]
+            named = {f"{part}_bias": bias(f"mlp.{part}_proj", shape[0]) for part, shape in shapes.items()}
+            self.mlp = _gated(MLP, weights, config.activation, **named)
 
     def __call__(self, x: Activations, cache: KVCache, step: Step) -> None:
-        self.qkv(rms_norm(x.hidden, self.attention_norm, self.eps, out=x.branch), out=x.qkv)
-        rope(x.qk, x.cos, x.sin, out=x.qk)
+        config = self.config
+        rms_norm(x.hidden, self.attention_norm, config.norm_eps, out=x.branch)
+        for linear, columns in self.qkv:
+            linear(x.branch, out=x.qkv[:, columns])
+        rope(x.qk, x.cos, x.sin, interleaved=self.interleaved, out=x.qk)
         cache.write(self.number, x.k, x.v, step)
-        attention(x.q, cache, self.number, step, out=x.attended)
-        add(x.hidden, self.output(x.attended_rows, out=x.branch), out=x.hidden)
+        attention(x.q, cache, self.number, step, scale=config.attention_scale, out=x.attended)
+        add(x.hidden, self.output(x.attended_rows, out=x.branch), scale=config.residual_scale, out=x.hidden)
 
-        rms_norm(x.hidden, self.mlp_norm, self.eps, out=x.branch)
-        add(x.hidden, self.mlp(x.branch, out=x.branch), out=x.hidden)
+        rms_norm(x.hidden, self.mlp_norm, config.norm_eps, out=x.branch)
+        chosen: tuple = ()
+        if config.experts:
+            chosen = route(self.router(x.branch, out=x.router_logits), config.choices, out=x.chosen)
+        add(x.hidden, self.mlp(x.branch, *chosen, out=x.branch), scale=config.residual_scale, out=x.hidden)
 
 
 class Decoder:
-    """`dtype` is the type to hold the matrices in; by default, that of the checkpoint's embeddings."""
+    """`dtype` is the type to hold the matrices in; by default, the checkpoint's."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, dtype: Any = None) -> None:
+        stored = None if dtype is None else named_format(dtype, "weights", WEIGHTS)
+
         def table(name: str) -> Linear:
-            return Linear(checkpoint.tensor(name, config.vocabulary, config.hidden), dtype=dtype)
+            """Every logit and every token's first state comes from these, so they keep at least eight bits."""
+            least = named_format("q8_0", "", QUANTISED) if isinstance(stored, Quantised) else stored
+            return _linear(checkpoint.matrix(name, config.vocabulary, config.hidden).held_as(least))
 
         # The largest tensors first, so that their passing copies never add to the peak of memory.
         self.config, self.embeddings = config, table("model.embed_tokens.weight")
-        self.dtype = dtype = self.embeddings.weights.format.name
+        stored = stored or (None if checkpoint.mixes_types else self.embeddings.weights.format)
         self.head = self.embeddings if config.tied_embeddings else table("lm_head.weight")
-        self.layers = [Layer(config, checkpoint, number, dtype) for number in range(config.layers)]
-        self.norm = checkpoint.tensor("model.norm.weight", config.hidden)
+        self.layers = [Layer(config, checkpoint, number, stored) for number in range(config.layers)]
+        self.norm = checkpoint.vector("model.norm.weight", config.hidden).astype(np.float32) / config.logit_divisor
+        self.dtype = self.layers[0].output.weights.format.name
+        checkpoint.finish()
 
     def embed(self, token_ids: np.ndarray, positions: np.ndarray, x: Activations) -> None:
         x.hidden[:] = self.embeddings.weights.rows(token_ids)
+        x.hidden *= self.config.embedding_scale
         angles = positions[:, None] * self.config.rope_frequencies  # in float64, as fp32 blurs distant positions
         x.cos[:], x.sin[:] = np.cos(angles), np.sin(angles)
 

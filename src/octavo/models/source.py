@@ -8,18 +8,40 @@ from typing import Any
 from octavo.errors import ModelError
 
 
+def _refusal(what: str, error: Exception) -> ModelError:
+    return ModelError(f"{what}: {' '.join(str(error).split())}")
+
+
+def find_gguf(model: str | os.PathLike) -> Path | None:
+    """A file, or `owner/repository/file.gguf` on the hub. None if the model is neither."""
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be a hub name, a folder or a GGUF file, not {type(model).__name__}")
+    name = os.fspath(model)
+    if os.path.isfile(path := os.path.expanduser(name)):
+        if path.endswith((".safetensors", ".json")):
+            raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors")
+        return Path(path)
+    if os.path.isdir(path) or not name.lower().endswith(".gguf"):
+        return None
+    if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.count("/") < 2:
+        raise ModelError(f"there is no file {name}; one on the hub is named as owner/repository/file.gguf")
+    import huggingface_hub as hub  # slow to import
+
+    owner, repository, file = name.split("/", 2)
+    try:
+        return Path(hub.hf_hub_download(f"{owner}/{repository}", file))
+    except Exception as error:  # the hub, its HTTP client and the disk each have errors of their own
+        raise _refusal(f"{name!r} is not a file, and the hub did not give it", error) from error
+
+
 class Source:
     """A folder, if one has this name, or else a hub repository. Files are downloaded when they are asked for."""
 
     def __init__(self, model: str | os.PathLike) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise TypeError(f"model must be a hub name or a folder, not {type(model).__name__}")
         self.name = os.fspath(model)
         folder = os.path.expanduser(self.name)
         self._folder = Path(folder) if os.path.isdir(folder) else None
         self._commit: str | None = None
-        if os.path.isfile(folder):
-            raise ModelError(f"{self.name} is a file; give the folder that holds config.json and the safetensors")
         if not self._folder and (not isinstance(model, str) or self.name.startswith((".", "/", "~"))):
             raise ModelError(f"there is no folder {self.name}")
         # The other files come from the same commit, which also spares a request for each one that is cached.
@@ -63,5 +85,4 @@ class Source:
         except Exception as error:  # the hub, its HTTP client and the disk each have errors of their own
             if self._commit and isinstance(error, hub.errors.EntryNotFoundError):
                 return None
-            reason = " ".join(str(error).split())
-            raise ModelError(f"{self.name!r} is not a folder, and the hub did not give its {file}: {reason}") from error
+            raise _refusal(f"{self.name!r} is not a folder, and the hub did not give its {file}", error) from error

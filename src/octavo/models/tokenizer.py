@@ -23,18 +23,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
-        self._source, definition = source, source.text("tokenizer.json")
-        try:
-            self._core = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"tokenizer.json of {source.name} is damaged: {error}") from error
+    def __init__(self, name: str, core: tokenizers.Tokenizer, settings: dict[str, Any], template: Any) -> None:
+        """`settings` has the special tokens that a chat template may name, such as `bos_token`."""
+        self._name, self._core, self._settings, self._template_text = name, core, settings, template
         self._core.no_truncation()
         self._core.no_padding()
-        self._settings = source.settings("special_tokens_map.json") | source.settings("tokenizer_config.json")
-        self._template_text = (
-            source.text(_TEMPLATE_FILE) if source.find(_TEMPLATE_FILE) else self._settings.get("chat_template")
-        )
         # Special tokens are matched before text is normalised. So one with this mark inside it stays plain
         # text, and normalising then takes the mark out.
         self._mark = str(secrets.randbits(128))
@@ -66,11 +59,11 @@ class Tokenizer:
             if name.endswith("_token") and token
         }
         if not self.has_chat_template:
-            raise ModelError(f"{self._source.name} has no chat template; give it plain text with generate")
+            raise ModelError(f"{self._name} has no chat template; give it plain text with generate")
         try:
             return self._template.render(messages=marked, add_generation_prompt=True, tools=None, **names)
         except Exception as error:  # a template can raise anything
-            raise ModelError(f"the chat template of {self._source.name} failed: {error}") from error
+            raise ModelError(f"the chat template of {self._name} failed: {error}") from error
 
     @cached_property
     def _template(self) -> Any:
@@ -86,6 +79,17 @@ class Tokenizer:
         if isinstance(text, list):
             text = {entry["name"]: entry["template"] for entry in text}["default"]
         return sandbox.from_string(text)
+
+
+def read_tokenizer(source: Source) -> Tokenizer:
+    definition = source.text("tokenizer.json")
+    try:
+        core = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"tokenizer.json of {source.name} is damaged: {error}") from error
+    settings = source.settings("special_tokens_map.json") | source.settings("tokenizer_config.json")
+    template = source.text(_TEMPLATE_FILE) if source.find(_TEMPLATE_FILE) else settings.get("chat_template")
+    return Tokenizer(source.name, core, settings, template)
 
 
 class TextStream:

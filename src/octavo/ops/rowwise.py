@@ -37,19 +37,19 @@ def rms_norm(x: Array, weight: Array, eps: float = 1e-6, *, out: Array | None = 
     return returned
 
 
-def add(x: Array, y: Array, *, out: Array | None = None) -> Array:
-    """`x + y`, where `y` broadcasts to the shape of `x`."""
-    left = as_operand(x, "x")
+def add(x: Array, y: Array, *, scale: float = 1.0, out: Array | None = None) -> Array:
+    """`x + scale * y`, where `y` broadcasts to the shape of `x`."""
+    left, scale = as_operand(x, "x"), finite_number(scale, "scale")
     if not left.ndim:
         raise ValueError("x must have at least one axis")
     check_broadcast(right := as_operand(y, "y", left.device), "y", left.shape)
     result, returned = output(out, x, left.shape, left, (left, right))
     if left.device == CPU:
-        submit("add", rowwise.add_launches(left, right, result), allocated=out is None)
+        submit("add", rowwise.add_launches(left, right, scale, result), allocated=out is None)
     else:
         from octavo.gpu.rowwise import add_launch
 
-        submit_to_device("add", add_launch(left, right, result), allocated=out is None)
+        submit_to_device("add", add_launch(left, right, scale, result), allocated=out is None)
     return returned
 
 

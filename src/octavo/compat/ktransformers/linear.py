@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import octavo
 from octavo.arrays import Array
-from octavo.compat.ktransformers.weights import Layer, format_of, weight_at
+from octavo.compat.ktransformers.weights import Layer, weight_of
 
 
 @dataclass
@@ -20,7 +20,5 @@ class LinearConfig:
 
 class Linear(Layer):
     def __init__(self, config: LinearConfig) -> None:
-        weight = weight_at(
-            config.proj, "proj", format_of(config.proj_type, "proj_type"), config.output_size, config.input_size
-        )
-        super().__init__(octavo.Linear(weight), config.input_size, config.output_size, config.hidden_type)
+        weight, dtype = weight_of(config, "proj", config.output_size, config.input_size)
+        super().__init__(octavo.Linear(weight, dtype=dtype), config.input_size, config.output_size, config.hidden_type)

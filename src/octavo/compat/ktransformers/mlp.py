@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import octavo
 from octavo.arrays import Array
-from octavo.compat.ktransformers.weights import Layer, format_of, weight_at
+from octavo.compat.ktransformers.weights import Layer, gated_weights
 
 
 @dataclass
@@ -24,9 +24,6 @@ class MLPConfig:
 
 class MLP(Layer):
     def __init__(self, config: MLPConfig) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
-        gate = weight_at(config.gate_proj, "gate_proj", format_of(config.gate_type, "gate_type"), inner, hidden)
-        up = weight_at(config.up_proj, "up_proj", format_of(config.up_type, "up_type"), inner, hidden)
-        down = weight_at(config.down_proj, "down_proj", format_of(config.down_type, "down_type"), hidden, inner)
-        dtype = None if gate.dtype == up.dtype == down.dtype else "f32"  # which holds each of them exactly
-        super().__init__(octavo.MLP(gate, up, down, dtype=dtype), hidden, hidden, config.hidden_type)
+        (gate, up, down), dtypes = gated_weights(config)
+        layer = octavo.MLP(gate, up, down, dtype=dtypes)
+        super().__init__(layer, config.hidden_size, config.hidden_size, config.hidden_type)

@@ -39,6 +39,7 @@ class CPUInfer:
     def __init__(self, threads: int) -> None:
         whole_number(threads, "threads", 1)
         self._stream = octavo.Stream()
+        self.backend_ = self  # for a MOEConfig's `pool`
 
     def submit(self, task: Task) -> None:
         self._stream.call(_checked(task).run)

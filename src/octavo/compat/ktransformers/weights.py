@@ -1,6 +1,6 @@
 """What KTransformers' layers share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,21 +9,35 @@ import numpy as np
 from octavo.arrays import Array, whole_number
 from octavo.compat.addresses import array_at
 from octavo.compat.ktransformers.tasks import Task
-from octavo.formats import BF16, F16, F32, Format
-
-_GGML_TYPES = {0: F32, 1: F16, 30: BF16}
+from octavo.formats import FLOATS, GGML_TYPES, WEIGHTS, Format, Quantised
 
 
-def format_of(ggml_type: int, name: str) -> Format:
-    if ggml_type not in _GGML_TYPES:
-        raise ValueError(f"{name} is {ggml_type!r}, but the supported ggml types are F32 (0), F16 (1) and BF16 (30)")
-    return _GGML_TYPES[ggml_type]
+def format_of(ggml_type: int, name: str, choices: Sequence[Format] = FLOATS) -> Format:
+    if GGML_TYPES.get(ggml_type) not in choices:
+        names = ", ".join(f"{each.name.upper()} ({number})" for number, each in GGML_TYPES.items() if each in choices)
+        raise ValueError(f"{name} is {ggml_type!r}, but the supported ggml types are {names}")
+    return GGML_TYPES[ggml_type]
 
 
-def weight_at(source: int | Array, name: str, stored: Format, outputs: int, inputs: int) -> np.ndarray:
-    return array_at(
-        source, name, stored.dtype, *(whole_number(size, f"a size of {name}", 1) for size in (outputs, inputs))
-    )
+def weight_of(config: Any, part: str, *shape: int) -> tuple[np.ndarray, str]:
+    """The weight that a config's `gate_proj` and `gate_type`, or the like, describe; and the name of its type."""
+    name, type_name = part if part == "proj" else f"{part}_proj", f"{part}_type"
+    stored = format_of(getattr(config, type_name), type_name, WEIGHTS)
+    *outer, inputs = (whole_number(size, f"a size of {name}", 1) for size in shape)
+    if isinstance(stored, Quantised):
+        if inputs % stored.block:
+            raise ValueError(
+                f"{name} has {inputs:,} inputs, which {stored.name}'s blocks of {stored.block} do not divide"
+            )
+        inputs = inputs // stored.block * stored.ggml_bytes
+    return array_at(getattr(config, name), name, stored.dtype, *outer, inputs), stored.name
+
+
+def gated_weights(config: Any, *experts: int) -> tuple[tuple[np.ndarray, ...], tuple[str, ...]]:
+    sizes = config.intermediate_size, config.hidden_size
+    shapes = {"gate": sizes, "up": sizes, "down": sizes[::-1]}
+    weights, names = zip(*(weight_of(config, part, *experts, *shape) for part, shape in shapes.items()), strict=True)
+    return weights, names
 
 
 class Layer:

@@ -1,0 +1,129 @@
+"""KTransformers' `moe` namespace, in the forms of both `cpuinfer_ext` and `kt_kernel_ext`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import octavo
+from octavo.arrays import Array, as_numpy, whole_number
+from octavo.compat.addresses import array_at
+from octavo.compat.ktransformers.tasks import Task
+from octavo.compat.ktransformers.weights import format_of, gated_weights
+
+Memory = int | Array
+
+
+@dataclass(init=False)
+class MOEConfig:
+    """It takes all fifteen fields; or the first four and perhaps `gpu_experts_mask`, with the rest set afterwards."""
+
+    expert_num: int
+    routed_expert_num: int
+    hidden_size: int
+    intermediate_size: int
+    stride: int = 0  # this and the next two are hints, and limit nothing
+    group_min_len: int = 0
+    group_max_len: int = 0
+    use_silu: bool = True
+    gate_proj: Memory = 0
+    up_proj: Memory = 0
+    down_proj: Memory = 0
+    gate_type: int = -1
+    up_type: int = -1
+    down_type: int = -1
+    hidden_type: int = -1
+
+    def __init__(self, *fields: Any) -> None:
+        names = list(self.__dataclass_fields__)
+        if len(fields) not in (4, 5, len(names)):
+            raise TypeError(f"MOEConfig takes 4, 5 or {len(names)} arguments, not {len(fields)}")
+        self.loads_later, self.gpu_experts_mask = len(fields) < len(names), fields[4] if len(fields) == 5 else 0
+        vars(self).update(zip(names, fields[:4] if self.loads_later else fields, strict=False))
+
+
+def _count_at(source: Memory, name: str, most: int = (1 << 31) - 1) -> int:
+    return whole_number(array_at(source, name, np.int32, 1)[0], name, 0, most)
+
+
+class MOE:
+    def __init__(self, config: MOEConfig) -> None:
+        self._experts, self._width = whole_number(config.expert_num, "expert_num", 1), config.hidden_size
+        self._weights, self._dtypes = gated_weights(config, self._experts)
+        self._dtype, self._activation = format_of(config.hidden_type, "hidden_type").dtype, config.use_silu
+        self._layer: octavo.MoE | None = None
+        self._on_gpu, mask = np.zeros(self._experts, np.uint8), config.gpu_experts_mask
+        if isinstance(mask, int | np.integer):
+            self._on_gpu = array_at(mask, "gpu_experts_mask", np.uint8, self._experts) if mask else self._on_gpu
+        elif mask is not None:
+            flags = as_numpy(mask, "gpu_experts_mask", [np.dtype(bool), np.dtype(np.uint8)]).view(np.uint8)
+            self._on_gpu = array_at(flags, "gpu_experts_mask", np.uint8, self._experts)
+        if not config.loads_later:
+            self._load()
+
+    def forward(
+        self,
+        qlen: int,
+        k: int,
+        expert_ids: Memory,
+        weights: Memory,
+        input: Memory,
+        output: Memory,
+        batch_size_tensor: Memory | None = None,
+    ) -> Task:
+        """`batch_size_tensor`, read when the task runs, overrides `qlen`."""
+        tensors = k, expert_ids, weights, input, output
+        arrays = self._arrays(whole_number(qlen, "qlen", 0), *tensors)
+        if batch_size_tensor is None or (isinstance(batch_size_tensor, int) and not batch_size_tensor):
+            return Task(lambda: self._run(*arrays))
+        return self.forward_task(batch_size_tensor, *tensors)
+
+    def forward_task(
+        self,
+        qlen: Memory,
+        k: int,
+        expert_ids: Memory,
+        weights: Memory,
+        input: Memory,
+        output: Memory,
+        incremental: bool = False,
+    ) -> Task:
+        """`qlen` is an int32 that is read when the task runs."""
+        tensors = k, expert_ids, weights, input, output
+        array_at(qlen, "qlen", np.int32, 1)
+        self._arrays(1, *tensors)  # for their errors
+        return Task(lambda: self._run(*self._arrays(_count_at(qlen, "qlen"), *tensors), incremental=incremental))
+
+    def load_weights_task(self, physical_to_logical_map: Memory | None = None) -> Task:
+        if physical_to_logical_map is not None:
+            order = array_at(physical_to_logical_map, "physical_to_logical_map", np.int64, self._experts)
+            if (order != np.arange(self._experts)).any():
+                raise ValueError("physical_to_logical_map must keep the experts in order")
+        return Task(self._load)
+
+    def warm_up(self) -> Task:
+        """Compiles or loads the kernels."""
+        x = np.zeros((1, self._width), self._dtype)
+        return Task(lambda: self._run(np.zeros((1, 1), np.int64), np.ones((1, 1), np.float32), x, x))
+
+    warm_up_task = warm_up
+
+    def _load(self) -> None:
+        gate, up, down = self._weights
+        self._layer = octavo.MoE(gate, up, down, "silu" if self._activation else "relu", self._dtypes)
+
+    def _arrays(self, tokens: int, k: int, ids: Memory, weights: Memory, x: Memory, out: Memory) -> tuple[Any, ...]:
+        choices = whole_number(k, "k", 1)
+        return (
+            array_at(ids, "expert_ids", np.int64, tokens, choices),
+            array_at(weights, "weights", np.float32, tokens, choices),
+            array_at(x, "input", self._dtype, tokens, self._width),
+            array_at(out, "output", self._dtype, tokens, self._width),
+        )
+
+    def _run(self, ids: Any, weights: Any, x: Any, out: Any, *, incremental: bool = False) -> None:
+        if self._layer is None:
+            raise ValueError("this MOE has no weights; submit its load_weights_task first")
+        if self._on_gpu.any():
+            ids = np.where(np.isin(ids, np.flatnonzero(self._on_gpu)), -1, ids)
+        self._layer(x, ids, weights, add=out if incremental else None, out=out)
