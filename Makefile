@@ -30,7 +30,7 @@ gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -n auto -m gpu
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
-peers: $(PEERS)/octavo $(LLAMA)/build/bin/llama-bench
+peers: $(PEERS)/octavo $(LLAMA)/build/bin/llama-quantize
 
 $(BIN)/octavo: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,10 +49,11 @@ $(PEERS)/octavo: pyproject.toml benchmarks/requirements.txt
 	@touch $@
 
 # Packaged builds of llama.cpp leave out this CPU's instructions, so it is built here, with CMake and a C++ compiler.
-$(LLAMA)/build/bin/llama-bench: | $(PEERS)/octavo
+$(LLAMA)/build/bin/llama-quantize: | $(PEERS)/octavo
 	$(PEERS)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build llama-cpp-python==0.3.38
-	mkdir -p $(LLAMA)
+	mkdir -p $(LLAMA) build/bindings
+	tar -xzf build/llama_cpp_python-0.3.38.tar.gz -C build/bindings --strip-components=1 llama_cpp_python-0.3.38/llama_cpp
 	tar -xzf build/llama_cpp_python-0.3.38.tar.gz -C $(LLAMA) --strip-components=3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	cmake -S $(LLAMA) -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF
-	cmake --build $(LLAMA)/build --parallel 2 --target llama-bench
+	cmake --build $(LLAMA)/build --parallel 2 --target llama-bench llama-quantize

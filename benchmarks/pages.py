@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from kernels import ready_peers
 from layouts import PAGE_SIZE, CallerPages, through_ktransformers
+from operators import ready_peers
 from peers import on_ggml, on_openvino, on_vllm, tensor
 
 import octavo

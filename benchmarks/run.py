@@ -4,8 +4,9 @@ import argparse
 import json
 import sys
 
-import kernels
+import gguf_models
 import models
+import operators
 import overheads
 import pages
 import report
@@ -15,9 +16,17 @@ from octavo.cli.info import machine
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(kernels.attention, kernels.shapes, kernels.mlp, kernels.quantised, kernels.experts, overheads.overheads),
+        *(
+            operators.attention,
+            operators.shapes,
+            operators.mlp,
+            operators.quantised,
+            operators.experts,
+            overheads.overheads,
+        ),
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(models.model, models.start, models.memory),
+        *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )
 }
 
