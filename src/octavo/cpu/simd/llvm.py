@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from octavo.cpu.simd.target import Target
 
@@ -21,7 +22,9 @@ def host_architecture() -> str:
 
 
 def host_features() -> set[str]:
-    return {name for name, present in binding.get_host_cpu_features().items() if present}
+    # LLVM does not look for Arm's dot instructions, but NumPy does.
+    features = {**binding.get_host_cpu_features(), "dotprod": __cpu_features__.get("ASIMDDP")}
+    return {name for name, present in features.items() if present}
 
 
 def host_cpu() -> str:
