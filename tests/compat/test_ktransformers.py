@@ -223,3 +223,11 @@ def test_moe_as_kt_kernel_calls_it():
         run(task)
     run(moe.load_weights_task(), moe.warm_up_task(), task)
     assert relative_error(case.out - 1, case.expected(np.where(case.ids == 2, -1, case.ids))) < 0.02
+
+    for order in torch.arange(4), torch.arange(4).int():
+        run(moe.load_weights_task(order.data_ptr()), moe.load_weights_task(order))
+        with pytest.raises(ValueError, match="in order"):
+            moe.load_weights_task(order.add_(1).data_ptr())
+    config.swiglu_limit = 7.0
+    with pytest.raises(ValueError, match="swiglu_limit"):
+        cpuinfer_ext.moe.MOE(config)

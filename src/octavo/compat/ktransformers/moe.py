@@ -42,12 +42,24 @@ class MOEConfig:
         vars(self).update(zip(names, fields[:4] if self.loads_later else fields, strict=False))
 
 
-def _count_at(source: Memory, name: str, most: int = (1 << 31) - 1) -> int:
-    return whole_number(array_at(source, name, np.int32, 1)[0], name, 0, most)
+def _count_at(source: Memory, name: str) -> int:
+    return whole_number(array_at(source, name, np.int32, 1)[0], name, 0)
+
+
+def _in_order(source: Memory, count: int) -> bool:
+    """kt-kernel's callers pass int32s or int64s. An address's second word tells them apart, if they are in order."""
+    name = "physical_to_logical_map"
+    if not isinstance(source, int | np.integer):
+        return np.array_equal(source, np.arange(count))
+    is_wide = array_at(source, name, np.int32, count)[1:2].tolist() == [0]
+    return np.array_equal(array_at(source, name, np.int64 if is_wide else np.int32, count), np.arange(count))
 
 
 class MOE:
     def __init__(self, config: MOEConfig) -> None:
+        for name in "swiglu_limit", "swiglu_alpha":
+            if getattr(config, name, 0):
+                raise ValueError(f"{name} is {getattr(config, name)}, but only 0 is supported")
         self._experts, self._width = whole_number(config.expert_num, "expert_num", 1), config.hidden_size
         self._weights, self._dtypes = gated_weights(config, self._experts)
         self._dtype, self._activation = format_of(config.hidden_type, "hidden_type").dtype, config.use_silu
@@ -95,10 +107,8 @@ class MOE:
         return Task(lambda: self._run(*self._arrays(_count_at(qlen, "qlen"), *tensors), incremental=incremental))
 
     def load_weights_task(self, physical_to_logical_map: Memory | None = None) -> Task:
-        if physical_to_logical_map is not None:
-            order = array_at(physical_to_logical_map, "physical_to_logical_map", np.int64, self._experts)
-            if (order != np.arange(self._experts)).any():
-                raise ValueError("physical_to_logical_map must keep the experts in order")
+        if physical_to_logical_map is not None and not _in_order(physical_to_logical_map, self._experts):
+            raise ValueError("physical_to_logical_map must keep the experts in order")
         return Task(self._load)
 
     def warm_up(self) -> Task:
