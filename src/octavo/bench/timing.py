@@ -78,8 +78,8 @@ def _burst(calls: Iterator[Call]) -> float:
 def interleave(work: Work, contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> Timing:
     """Time each contender's calls, which it goes through in turn, in rounds that each begin with the probes."""
     turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
-    for calls in turns.values():
-        next(calls)()
+    for call in itertools.chain(*contenders.values()):  # each copy may pack its weights in its first call
+        call()
     reading, multiplying, seconds = [], [], {name: list[float]() for name in turns}
     for _ in range(rounds):
         time.sleep(_SETTLING_SECONDS)
