@@ -4,6 +4,8 @@ from contextvars import copy_context
 
 import pytest
 from support.processes import python
+from support.tiny_gguf import save_gguf
+from support.tiny_model import WHOLE_BLOCKS, save_tiny_model
 
 import octavo
 from octavo.bench import timing
@@ -28,6 +30,12 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def generate(command, tiny_model):
     return lambda *args: command("generate", "--model", tiny_model, "--max-tokens", 30, *args)
+
+
+def test_a_gguf_file_quantised_as_it_loads(command, tmp_path):
+    path, chat = save_gguf(save_tiny_model(tmp_path, **WHOLE_BLOCKS)), [{"role": "user", "content": "Hi"}]
+    exact, quantised = (printable(octavo.LLM(path, kind).chat(chat, 30).text) + "\n" for kind in (None, "q4_0"))
+    assert command("generate", "Hi", "--model", path, "--weights", "q4_0", "--max-tokens", 30)[1] == quantised != exact
 
 
 def test_only_the_answer_goes_to_standard_output(generate, tiny_model):
