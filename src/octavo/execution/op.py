@@ -36,7 +36,10 @@ class Op(NamedTuple):
         if self.launches and (failure := pool.attempt(program or pool.Program(self.launches))):
             launch.run([each for each, n in zip(self.on_device, self.passed, strict=True) if n <= failure.number])
             raise failure.error
-        self.graph.replay() if self.graph else launch.run(self.on_device)
+        if self.graph:
+            self.graph.replay()
+        else:
+            launch.run(self.on_device)
 
     def task(self) -> Callable[[], None] | Sequence[Launch]:
         """For a stream's thread."""

@@ -40,6 +40,17 @@ def _gated(kind: Any, matrices: list[Matrix], activation: str, **biases: Any) ->
     return kind(*(each.array for each in matrices), activation, [each.stored.name for each in matrices], **biases)
 
 
+def _side_by_side(parts: list[tuple[Matrix, np.ndarray]]) -> list[tuple[Linear, slice]]:
+    """One product for each run of weights of one type, and the columns of the joint result that it fills."""
+    products, start = [], 0
+    for (stored, _), alike in groupby(parts, lambda part: (part[0].stored, part[0].array.dtype)):
+        matrices, biases = zip(*alike, strict=True)
+        joined = np.concatenate([matrix.array for matrix in matrices])
+        products.append((_linear(Matrix(joined, stored), np.concatenate(biases)), slice(start, start + len(joined))))
+        start += len(joined)
+    return products
+
+
 class Layer:
     def __init__(self, config: Config, checkpoint: Checkpoint, number: int, stored: Format | None) -> None:
         prefix = f"model.layers.{number}"
@@ -56,15 +67,7 @@ class Layer:
         self.config, self.number, self.interleaved = config, number, checkpoint.interleaved_rope
         self.attention_norm = checkpoint.vector(f"{prefix}.input_layernorm.weight", hidden)
         sizes = {"self_attn.q_proj": q_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
-        parts = [(weight(name, size, hidden), bias(name, size)) for name, size in sizes.items()]
-        self.qkv, start = list[tuple[Linear, slice]](), 0
-        for (element, _), alike in groupby(parts, lambda part: (part[0].stored, part[0].array.dtype)):
-            matrices, biases = zip(*alike, strict=True)  # one product, unless their types differ
-            joined = np.concatenate([matrix.array for matrix in matrices])
-            self.qkv.append(
-                (_linear(Matrix(joined, element), np.concatenate(biases)), slice(start, start + len(joined)))
-            )
-            start += len(joined)
+        self.qkv = _side_by_side([(weight(name, size, hidden), bias(name, size)) for name, size in sizes.items()])
         self.output = _linear(weight("self_attn.o_proj", hidden, q_size), bias("self_attn.o_proj", hidden))
 
         self.mlp_norm = checkpoint.vector(f"{prefix}.post_attention_layernorm.weight", hidden)

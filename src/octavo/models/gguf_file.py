@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.errors import ModelError
-from octavo.formats import GGML_TYPES, Format
+from octavo.formats import GGML_TYPES, Format, Quantised
 
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's id
 _STRING, _ARRAY = 8, 9
@@ -24,7 +24,8 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * round(self.stored.bits * 256) // (8 * 256)
+        count, stored = math.prod(self.shape), self.stored
+        return count // stored.block * stored.ggml_bytes if isinstance(stored, Quantised) else count * stored.bytes
 
 
 class _Header:
