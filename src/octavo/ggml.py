@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.formats import Quantised
+from octavo.formats import Format, Quantised
 
 QUANTISABLE = "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"  # from floats; the others need ggml's search for their scales
 
@@ -75,6 +75,17 @@ _READERS: dict[str, Callable[[np.ndarray], Parts]] = {
     "q8_0": lambda blocks: Parts(blocks[:, :2], blocks[:, 2:]),
     **{reader.__name__[1:]: reader for reader in (_q2_k, _q3_k, _q4_k, _q5_k, _q6_k, _iq4_xs)},
 }
+
+
+def holds_blocks(matrix: np.ndarray) -> bool:
+    """Rather than numbers."""
+    return matrix.dtype == np.uint8
+
+
+def inputs_of(matrix: np.ndarray, element: Format) -> int:
+    if isinstance(element, Quantised) and holds_blocks(matrix):
+        return matrix.shape[-1] // element.ggml_bytes * element.block
+    return matrix.shape[-1]
 
 
 def take_apart(rows: np.ndarray, element: Quantised) -> Parts:

@@ -11,7 +11,7 @@ from octavo.cpu.rowwise import Share, item_rows, row_launch
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Extent, Launch, launch
-from octavo.cpu.runtime.memory import CACHE_LINE, round_up, workspace
+from octavo.cpu.runtime.memory import CACHE_LINE, Workspace, round_up, workspace
 from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, View, fma, zeros
 from octavo.cpu.simd.math import exp
 from octavo.formats import F32, I64
@@ -131,34 +131,41 @@ def choosing_launch(logits: np.ndarray, normalise: bool, ids: np.ndarray, weight
     return row_launch(choose_experts, Choosing, logits.shape, fields, (logits, ids, weights))
 
 
-def launches(
-    x: np.ndarray, ids: np.ndarray, weights: np.ndarray, addend: np.ndarray | None, out: np.ndarray, chain: Chain
+def _in_chunks(
+    chain: Chain, space: Workspace, tokens: int, chunk: int, choices: int, x: bytes, ids: bytes, *mixed: bytes
 ) -> list[Launch]:
-    """Negative ids are skipped, and the rest must be in range."""
-    last, tokens, choices, threads = chain.layers[-1], x.size // x.shape[-1], ids.shape[-1], thread_count()
-    experts, width = len(last.memory) // last.count, round_up(last.outputs, GRANULE)
-    row_bytes = chain.row_bytes + width * F32.bytes + 2 * I64.bytes
-    chunks = -(-tokens // max(1, _CHUNK_BYTES // (row_bytes * choices)))
-    chunk = -(-tokens // max(chunks, 1))
-    most_rows, panel_groups = chunk * choices, -(-PANEL_GROUPS_PER_THREAD * threads // min(choices, experts))
-    space = workspace(most_rows * row_bytes + CACHE_LINE + (experts + most_rows // ITEM_ROWS) * Run.size)
+    """`mixed` are the weights, the addend and the output."""
+    last, most_rows, threads = chain.layers[-1], chunk * choices, thread_count()
+    width, panel_groups = round_up(last.outputs, GRANULE), -(-PANEL_GROUPS_PER_THREAD * threads // min(choices, last.experts))
     results_at = most_rows * chain.row_bytes
     results = space.memory[results_at:][: most_rows * width * F32.bytes].view(np.float32).reshape(most_rows, width)
     extent = space.address + results_at + results.nbytes
     tokens_of_rows, rows_of_choices, runs = (extent + CACHE_LINE + n * most_rows * I64.bytes for n in range(3))
-    routing, arrays = Routing(tokens_of_rows, runs, extent, panel_groups), (x, ids, weights, addend, out, chain, space)
-    mixed = rows_of(weights), NO_ROWS if addend is None else rows_of(addend), rows_of(out)
-    result: list[Launch] = []
+    routing, result = Routing(tokens_of_rows, runs, extent, panel_groups), list[Launch]()
     for first in range(0, tokens, max(chunk, 1)):
         count = min(chunk, tokens - first)
         sorting = Sorting.pack(
-            *(rows_of(ids), first, count, choices, experts, threads, panel_groups),
+            *(ids, first, count, choices, last.experts, threads, panel_groups),
             *(extent, runs, tokens_of_rows, rows_of_choices),
         )
         mixing = first, choices, rows_of_choices, space.address + results_at, width, *mixed
         result += [
-            launch(sort_choices.address(), sorting, arrays, 1, 1),
-            *chain.launches((rows_of(x), first), (rows_of(results), 0), count * choices, space.memory, arrays, routing),
-            row_launch(mix, Mixing, (count, last.outputs), mixing, arrays),
+            launch(sort_choices.address(), sorting, None, 1, 1),
+            *chain.launches((x, first), (rows_of(results), 0), count * choices, space.memory, routing),
+            row_launch(mix, Mixing, (count, last.outputs), mixing, None),
         ]
     return result
+
+
+def launches(
+    x: np.ndarray, ids: np.ndarray, weights: np.ndarray, addend: np.ndarray | None, out: np.ndarray, chain: Chain
+) -> list[Launch]:
+    """Negative ids are skipped, and the rest must be in range."""
+    last, tokens, choices = chain.layers[-1], x.size // x.shape[-1], ids.shape[-1]
+    row_bytes = chain.row_bytes + round_up(last.outputs, GRANULE) * F32.bytes + 2 * I64.bytes
+    chunks = -(-tokens // max(1, _CHUNK_BYTES // (row_bytes * choices)))
+    chunk, arrays = -(-tokens // max(chunks, 1)), (x, ids, weights, addend, out)
+    runs = last.experts + chunk * choices // ITEM_ROWS
+    space = workspace(chunk * choices * row_bytes + CACHE_LINE + runs * Run.size)
+    packed = [NO_ROWS if array is None else rows_of(array) for array in arrays]
+    return chain.remembered(_in_chunks, space, arrays, tokens, chunk, choices, *packed)

@@ -1,6 +1,6 @@
 """Linear layers and gated MLPs: a chain of products whose left operands are packed in the workspace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,8 @@ from octavo.cpu.projection import (
 from octavo.cpu.rows import NO_ROWS, rows_of
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, launch, planned_launch, threads_for
-from octavo.cpu.runtime.memory import address_of, round_up, workspace
+from octavo.cpu.runtime.memory import Workspace, address_of, round_up, workspace
+from octavo.cpu.simd import host
 from octavo.cpu.stripes import PANEL_COLUMNS
 from octavo.formats import F32
 
@@ -50,6 +51,19 @@ class Chain:
         widths = first.inputs, last.inputs * (len(layers) > 1), first.outputs * (len(layers) > 2)
         self._left_bytes, self._hidden_bytes, ups = (round_up(width, DEPTH_BLOCK) * F32.bytes for width in widths)
         self.row_bytes = self._left_bytes + self._hidden_bytes + ups  # of the workspace
+        self._last: tuple[tuple, list[Launch]] = (), []
+
+    def remembered(
+        self, build: Callable[..., list[Launch]], space: Workspace, arrays: tuple, *facts: object
+    ) -> list[Launch]:
+        """`build(self, space, *facts)`, which is kept for the next call: it takes as long as a small product.
+
+        `facts` hold the addresses of `arrays`, which only the launches that are returned keep alive.
+        """
+        key, (known, built) = (facts, space.address, host.active_target().name, thread_count()), self._last
+        if key != known:
+            self._last = _, built = key, build(self, space, *facts)
+        return [Launch(built[0].code, (self, space, arrays), None), *built[1:]] if built else []
 
     def launches(
         self,
@@ -57,7 +71,6 @@ class Chain:
         destination: tuple[bytes, int],
         rows: int,
         memory: np.ndarray,
-        arrays: object,
         routing: Routing | None = None,
     ) -> list[Launch]:
         """`source` and `destination` are each a packed `Rows` and the first row to use."""
@@ -69,39 +82,42 @@ class Chain:
             if left != (left := Left.pack(start, rows, self._kinds[number])):
                 packing = Packing.pack(*source, layer.inputs, left, routing.tokens if routing else 0)
                 items, threads = -(-rows // PACK_ITEM_ROWS), threads_for(8 * rows * layer.inputs)
-                result.append(launch(pack_left.address(), packing, arrays, items, threads))
+                result.append(launch(pack_left.address(), packing, None, items, threads))
             if number == len(early) - 1:
                 gating = self._activation, hidden, start + ups_at if number else 0, NO_ROWS, 0
-                result.append(_projection(layer, rows, left, gating, arrays, routing))
+                result.append(_projection(layer, rows, left, gating, routing))
             elif early:
                 ups = memory[ups_at:][: rows * layer.count * PANEL_COLUMNS * F32.bytes].view(np.float32)
                 to_ups = -1, hidden, 0, rows_of(ups.reshape(rows, -1)), 0
-                result.append(_projection(layer, rows, left, to_ups, arrays, routing))
+                result.append(_projection(layer, rows, left, to_ups, routing))
         result.append(
-            _projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), arrays, routing)
+            _projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), routing)
         )
         return result
 
 
 def _projection(
-    weights: Panels, rows: int, left: bytes, destination: tuple, arrays: object, routing: Routing | None
+    weights: Panels, rows: int, left: bytes, destination: tuple, routing: Routing | None
 ) -> Launch:
     function = project.address(weights.format)
     if routing:
-        job = Projection.pack(left, weights.record, routing.runs, 0, routing.panel_groups, *destination)
-        return planned_launch(function, job, arrays, routing.extent)
+        job = Projection.pack(left, weights.record, routing.runs, routing.extent, 0, routing.panel_groups, *destination)
+        return planned_launch(function, job, None, routing.extent)
     threads = threads_for(weights.count * weights.depth * PANEL_COLUMNS * (rows + 2))
     row_groups, panel_groups = -(-rows // ITEM_ROWS), PANEL_GROUPS_PER_THREAD * min(threads, thread_count())
     item_rows = round_up(-(-rows // row_groups), TILE_ROWS)
-    job = Projection.pack(left, weights.record, 0, item_rows, panel_groups, *destination)
-    return launch(function, job, arrays, row_groups * panel_groups, threads)
+    job = Projection.pack(left, weights.record, 0, 0, item_rows, panel_groups, *destination)
+    return launch(function, job, None, row_groups * panel_groups, threads)
+
+
+def _in_chunks(chain: Chain, space: Workspace, source: bytes, destination: bytes, tokens: int) -> list[Launch]:
+    result = []
+    for first in range(0, tokens, _CHUNK_ROWS):
+        result += chain.launches((source, first), (destination, first), min(_CHUNK_ROWS, tokens - first), space.memory)
+    return result
 
 
 def launches(x: np.ndarray, out: np.ndarray, chain: Chain) -> list[Launch]:
-    tokens, result = x.size // x.shape[-1], []
+    tokens = x.size // x.shape[-1]
     space = workspace(min(tokens, _CHUNK_ROWS) * chain.row_bytes)
-    arrays, source, destination = (x, out, chain, space), rows_of(x), rows_of(out)
-    for first in range(0, tokens, _CHUNK_ROWS):
-        rows = min(_CHUNK_ROWS, tokens - first)
-        result += chain.launches((source, first), (destination, first), rows, space.memory, arrays)
-    return result
+    return chain.remembered(_in_chunks, space, (x, out), rows_of(x), rows_of(out), tokens)

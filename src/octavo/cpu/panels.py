@@ -12,7 +12,7 @@ from octavo.cpu.simd import Bytes, Floats, Record
 from octavo.cpu.stripes import PANEL_COLUMNS
 from octavo.devices import CPU
 from octavo.formats import Format, Quantised
-from octavo.ggml import quantise
+from octavo.ggml import holds_blocks, inputs_of, quantise
 
 _STAGED_WEIGHTS = 1 << 19  # are packed together: enough to hide NumPy's overheads, and few enough for the L2 cache
 
@@ -26,13 +26,6 @@ class Weights(Record):
     outputs: int
 
 
-def inputs_of(matrix: np.ndarray, element: Format) -> int:
-    """A matrix holds numbers or, if it is of bytes, ggml's blocks."""
-    if isinstance(element, Quantised) and matrix.dtype == np.uint8:
-        return matrix.shape[-1] // element.ggml_bytes * element.block
-    return matrix.shape[-1]
-
-
 class Panels:
     """One or more [out, in] matrices of one shape, as panels of 64 outputs that are each contiguous.
 
@@ -44,7 +37,7 @@ class Panels:
 
     def __init__(self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], element: Format) -> None:
         stacks = [matrix if matrix.ndim == 3 else matrix[None] for matrix in matrices]
-        self.format, (experts, self.outputs, _) = element, stacks[0].shape
+        self.format, (self.experts, self.outputs, _) = element, stacks[0].shape
         self.inputs = inputs_of(stacks[0], element)
         self.depth, self._share = round_up(self.inputs, DEPTH_STEP), PANEL_COLUMNS // len(matrices)
         self.count = -(-self.outputs // self._share)
@@ -52,9 +45,9 @@ class Panels:
             panel_bytes = self.depth // element.block * stripes.striping(element).block * PANEL_COLUMNS
         else:
             panel_bytes = self.depth * element.bytes * PANEL_COLUMNS
-        self.memory = allocate(experts * self.count * panel_bytes).reshape(-1, panel_bytes)
+        self.memory = allocate(self.experts * self.count * panel_bytes).reshape(-1, panel_bytes)
         together = max(1, _STAGED_WEIGHTS // (self.depth * PANEL_COLUMNS))
-        for expert, own in enumerate(np.split(self.memory, experts)):
+        for expert, own in enumerate(np.split(self.memory, self.experts)):
             for first in range(0, self.count, together):
                 self._pack(own[first : first + together], [stack[expert, first * self._share :] for stack in stacks])
         padded = np.zeros((len(matrices), self.count * self._share), np.float32)
@@ -87,7 +80,7 @@ class Panels:
         staged = np.zeros((len(panels), len(matrices), share, width), element.dtype)
         for number, matrix in enumerate(matrices):
             rows = matrix[: len(panels) * share]
-            if isinstance(element, Quantised) and rows.dtype != np.uint8:
+            if isinstance(element, Quantised) and not holds_blocks(rows):
                 rows = quantise(rows, element)
             for panel, first in zip(staged, range(0, len(rows), share), strict=True):
                 panel[number, : len(rows) - first, : rows.shape[1]] = rows[first : first + share]

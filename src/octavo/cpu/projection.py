@@ -8,6 +8,7 @@ from octavo.cpu.panels import Weights
 from octavo.cpu.product import cell, dot_for, multiply
 from octavo.cpu.rows import Rows, read_row, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
+from octavo.cpu.runtime.launch import Extent
 from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled, zeros
 from octavo.cpu.simd.emit import target
 from octavo.cpu.stripes import PANEL_COLUMNS, STRIPE
@@ -61,6 +62,7 @@ class Projection(Record):
     left: Left
     weights: Weights
     runs: Bytes  # or null, for runs of `item_rows` with one expert
+    extent: Bytes  # of the launch, if there are `runs`
     item_rows: int
     panel_groups: int  # items that share the same run
     activation: int  # an index into ACTIVATIONS, to gate the sums into `hidden`; or -1, to write them to `out`
@@ -192,7 +194,8 @@ def project(job: Projection, item: int, scratch: View, stored: Format) -> None:
         run.expert, run.first_row = 0, number * job.item_rows
         run.rows = min(job.item_rows, job.left.rows - run.first_row)
     else:
-        run = Run.at(job.runs)[number]
+        runs = Extent.at(job.extent).items // job.panel_groups
+        run, group = Run.at(job.runs)[item % runs], item // runs  # every run's long groups before any short one
     for panel in range(_first_panel(job, group), _first_panel(job, group + 1)):
         memory = weights.panels.after((run.expert * weights.count + panel) * weights.panel_bytes)
         _sum_panel(stored, job, sums, memory, run, (weights.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)

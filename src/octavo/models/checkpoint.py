@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from octavo.errors import ModelError
 from octavo.formats import Format, Quantised, named_format
-from octavo.ggml import dequantise
+from octavo.ggml import dequantise, holds_blocks
 from octavo.models.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,8 +31,9 @@ class Matrix(NamedTuple):
 
     @property
     def numbers(self) -> np.ndarray:
-        in_blocks = isinstance(self.stored, Quantised) and self.array.dtype == np.uint8
-        return dequantise(self.array, self.stored) if in_blocks else self.array  # type: ignore[arg-type]
+        if isinstance(self.stored, Quantised) and holds_blocks(self.array):
+            return dequantise(self.array, self.stored)
+        return self.array
 
     def held_as(self, stored: Format | None) -> "Matrix":
         return self if stored in (None, self.stored) else Matrix(self.numbers, stored or self.stored)

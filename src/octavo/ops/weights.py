@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.arrays import FLOAT_DTYPES, REAL_DTYPES, Array, as_operand, check_shape
-from octavo.cpu.panels import Panels, inputs_of
+from octavo.cpu.panels import Panels
 from octavo.cpu.projection import ACTIVATIONS
 from octavo.devices import CPU
 from octavo.formats import U8, WEIGHTS, Format, Quantised, named_format
-from octavo.ggml import QUANTISABLE
+from octavo.ggml import QUANTISABLE, holds_blocks, inputs_of
 
 
 class Weight(NamedTuple):
@@ -28,7 +28,7 @@ class Weight(NamedTuple):
 def _check_quantised(name: str, matrix: Any, stored: Quantised) -> None:
     if matrix.device != CPU:
         raise ValueError(f"{name} is on {matrix.device}, but dtype {stored.name!r} runs only on the CPU")
-    width, are_blocks = matrix.shape[-1], matrix.dtype == U8.dtype
+    width, are_blocks = matrix.shape[-1], holds_blocks(matrix)
     if are_blocks and width % stored.ggml_bytes:
         raise ValueError(f"{name} has rows of {width:,} bytes, but a {stored.name} block has {stored.ggml_bytes}")
     if not are_blocks and stored.name not in QUANTISABLE:
