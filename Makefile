@@ -39,6 +39,8 @@ $(BIN)/octavo: pyproject.toml
 
 $(BIN)/pytest: $(BIN)/octavo
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@# One test loads its library, and is skipped where it has no wheel.
+	-$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: kt-kernel==0.7.2
 	@touch $@
 
 # Only vLLM's library of kernels is loaded, so its many dependencies are left out.

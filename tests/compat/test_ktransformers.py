@@ -1,14 +1,20 @@
+import importlib.util
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from support.blocks import TYPES, random_blocks, values_of
 from support.plain_torch import assert_near, attend, gathered, shuffled_table
+from support.processes import output_of
 from torch.nn import functional
 
 from octavo import reference
 from octavo.compat import ktransformers as cpuinfer_ext
 from octavo.compat.ktransformers import kvcache
+from octavo.cpu.simd import host
+from octavo.cpu.simd.x86 import AVX2
 
 GGML_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 
@@ -231,3 +237,43 @@ def test_moe_as_kt_kernel_calls_it():
     config.swiglu_limit = 7.0
     with pytest.raises(ValueError, match="swiglu_limit"):
         cpuinfer_ext.moe.MOE(config)
+
+
+_BOTH_LIBRARIES = """
+import importlib.util, os, sys, torch
+from octavo.bench.cases import random_matrices
+from octavo.compat import ktransformers
+from octavo.formats import GGML_TYPES
+from numpy.random import default_rng
+
+real = importlib.util.module_from_spec(importlib.util.spec_from_file_location("kt_kernel_ext", sys.argv[1]))
+types, results = (12, 12, 14), []
+blocks = [random_matrices(default_rng(seed), GGML_TYPES[kind], 4, 256, 256) for seed, kind in enumerate(types)]
+torch.manual_seed(0)
+skipped, ids = torch.tensor([0, 0, 1, 0]).bool(), torch.tensor([[0, 1], [2, 3], [3, 0]] * 5)
+count, weights, x = torch.tensor([15]).int(), torch.rand(15, 2), torch.randn(15, 256).bfloat16()
+for module in real, ktransformers:
+    queue, config = module.CPUInfer(1), module.moe.MOEConfig(4, 2, 256, 256, skipped.data_ptr())
+    config.pool, config.m_block = queue.backend_, 32
+    config.group_min_len, config.group_max_len, config.max_len = 10, 64, 64
+    config.gate_proj, config.up_proj, config.down_proj = (each.ctypes.data for each in blocks)
+    config.gate_type, config.up_type, config.down_type, config.hidden_type = *types, 30
+    moe, out = module.moe.MOE(config), torch.zeros_like(x)
+    queue.submit(moe.load_weights_task())
+    for adding in False, True:
+        queue.submit(moe.forward_task(count.data_ptr(), 2, *(t.data_ptr() for t in (ids, weights, x, out)), adding))
+    queue.sync()
+    results.append(out.float())
+print(float((results[0] - results[1]).abs().mean() / results[0].abs().mean()))
+sys.stdout.flush()
+os._exit(0)  # before its destructors print anything
+"""
+
+
+def test_moe_agrees_with_kt_kernel_itself():
+    """In another process, as its threads pin themselves to cores."""
+    package = importlib.util.find_spec("kt_kernel")
+    if not package or AVX2 not in host.runnable_targets():
+        pytest.skip("needs kt-kernel, and AVX2")
+    [library] = Path(package.origin).parent.glob("*avx2*.so")
+    assert float(output_of(_BOTH_LIBRARIES, library).split()[-1]) < 0.03

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -117,3 +118,10 @@ def test_weights_are_rounded_to_the_dtype_that_is_asked_for():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_layer_does_not_keep_the_arrays_of_its_last_call():
+    linear, x = octavo.Linear(normal(8, 16)), normal(3, 16)
+    watched = weakref.ref(x), weakref.ref(linear(x))
+    del x
+    assert [each() for each in watched] == [None, None]

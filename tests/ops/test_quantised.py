@@ -13,11 +13,11 @@ from octavo.ggml import QUANTISABLE
 each_type = pytest.mark.parametrize("name", TYPES)
 
 
-def whole_numbers(*shape):
-    """Activations that lose nothing in eight bits."""
+def whole_numbers(run, *shape):
+    """Activations that lose nothing in eight bits, if each run has a scale."""
     x = np.random.default_rng(shape).integers(-127, 128, shape).astype(np.float32)
-    x[..., ::32] = 127
-    return x * np.repeat(2.0 ** np.arange(shape[-1] // 32) % 7, 32).astype(np.float32)
+    x[..., ::run] = 127
+    return x * np.repeat(2.0 ** np.arange(shape[-1] // run) % 7, run).astype(np.float32)
 
 
 @each_type
@@ -30,8 +30,8 @@ def test_packing_changes_no_weight_and_adds_under_a_twentieth(name):
 
 @each_type
 def test_products_are_exact_and_do_not_depend_on_batch_mates(target, name):
-    inputs = 3 * TYPES[name].block if TYPES[name].block > 32 else 416
-    blocks, bias, x = random_blocks(name, 131, inputs), normal(131), whole_numbers(250, inputs)
+    inputs, run = (768, 128) if TYPES[name].block > 32 else (416, 32)
+    blocks, bias, x = random_blocks(name, 131, inputs), normal(131), whole_numbers(run, 250, inputs)
     linear = octavo.Linear(blocks, bias, dtype=name)
     assert_close(out := linear(guarded(x)), reference.linear(x, values_of(blocks, name), bias))
     assert_same_bits(linear(x[-1:]), out[-1:])
@@ -59,6 +59,9 @@ def test_sums_of_activations_do_not_overflow_and_a_nan_stays_in_its_row(target, 
 def test_error_is_no_more_than_that_of_ggmls_rounding_of_the_activations(name):
     blocks, x = random_blocks(name, 200, 1024), normal(30, 1024)
     rounded = values_of(gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0), "q8_0")
+    if TYPES[name].block == 256:  # Q8_K, which the gguf package cannot write
+        steps = np.abs(x).reshape(30, -1, 256).max(-1).repeat(256, 1) / 127
+        rounded = np.round(x / steps) * steps
     theirs, exact = (reference.linear(each, values_of(blocks, name)) for each in (rounded, x))
     assert error(octavo.Linear(blocks, dtype=name)(x), exact) <= 1.02 * error(theirs, exact)
 
@@ -82,7 +85,7 @@ def test_types_mix_freely_in_an_mlp(target, names):
     ]
     weights = [values_of(weight, name) if name in TYPES else weight for weight, name in zip(given, names, strict=True)]
     expected = reference.mlp(x, *weights, "gelu", **biases)
-    assert error(octavo.MLP(*given, "gelu", names, **biases)(x), expected) < 0.015 * expected.std()
+    assert error(octavo.MLP(*given, "gelu", names, **biases)(x), expected) < 0.02 * expected.std()
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from octavo.cpu.simd import Tile, fma, host
+from octavo.cpu.simd.bytewise import ByteDot
 from octavo.cpu.simd.codecs import CODECS
 from octavo.cpu.simd.dots import PairDot
+from octavo.cpu.simd.emit import builder
 from octavo.cpu.simd.target import Target
+from octavo.cpu.simd.tile import coerce
 from octavo.cpu.simd.x86 import AVX512_BF16
 from octavo.formats import BF16
 
@@ -22,19 +25,33 @@ def _narrow(floats):
     return CODECS[BF16].encode(Tile([floats])).parts[0]
 
 
+class EmulatedVnni(ByteDot):
+    def add(self, sums, codes, lefts, factor):
+        """As in vpdpbusd, the codes are unsigned: their top bit is worth 128, not -128."""
+        halves = builder().lshr(codes[0], coerce(1, codes[0].type))
+        for part in halves, halves, builder().and_(codes[0], coerce(1, codes[0].type)):
+            sums = super().add(sums, [part], lefts, factor)
+        return sums
+
+
 @dataclass(frozen=True)
 class EmulatedAvx512(Target):
-    """AVX-512's tile shapes and bf16 dot in whatever instructions this CPU has, so that their logic is always run."""
+    """AVX-512's tile shapes and dots in whatever instructions this CPU has, so that their logic is always run."""
 
     def dot(self, stored):
         return PairDot(instruction=_dot_pairs, narrow=_narrow) if stored is BF16 else super().dot(stored)
+
+    def byte_dot(self, largest, quads):
+        return EmulatedVnni()
 
 
 def _tested_targets():
     best = (runnable := host.runnable_targets())[0]
     if best is AVX512_BF16:
         return runnable
-    return *runnable, EmulatedAvx512("emulated", best.architecture, best.cpu, best.features, lanes=16, registers=32)
+    return *runnable, EmulatedAvx512(
+        "emulated", best.architecture, best.cpu, best.features, 16, 32, unsigned_codes=True
+    )
 
 
 TESTED_TARGETS = _tested_targets()

@@ -78,7 +78,7 @@ class AttentionCase:
         return [partial(attention, q, cache, layer, step, alibi_slopes=self.slopes, out=out) for layer in range(copies)]
 
 
-def _matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np.ndarray:
+def random_matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np.ndarray:
     """Weights of about `inputs ** -0.5`: numbers, or ggml's blocks with random codes."""
     if not isinstance(stored, Quantised):
         return _normal(generator, stored, *shape, scale=shape[-1] ** -0.5)
@@ -93,7 +93,7 @@ def _matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np
 @lru_cache(maxsize=1)
 def _mlp_weights(stored: Format, hidden: int, intermediate: int, *experts: int) -> tuple[np.ndarray, ...]:
     generator, shapes = np.random.default_rng(0), [(intermediate, hidden)] * 2 + [(hidden, intermediate)]
-    return tuple(_matrices(generator, stored, *experts, *shape) for shape in shapes)
+    return tuple(random_matrices(generator, stored, *experts, *shape) for shape in shapes)
 
 
 def _activations(stored: Format, *shape: int) -> np.ndarray:

@@ -2,37 +2,46 @@
 
 A few columns of a stripe are decoded, and then every row passes over them. Whole tiles of rows read them from the
 L1 cache, and the rest from registers. Both sum in the same order, so a row's bits do not depend on the others.
+
+Where groups have integer factors, the left operand has one scale for a whole block of depth, which is summed
+in integers and *settled* into the fp32 sums at its end.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from octavo.cpu.runtime.memory import CACHE_LINE
-from octavo.cpu.simd import Tile, View, fma, full, native, outlined, unrolled, where
-from octavo.cpu.simd.bytewise import ByteDot, bytes_to_floats, repeated_word, store_rounded
+from octavo.cpu.simd import GRANULE, Tile, View, fma, native, outlined, unrolled, where, zeros
+from octavo.cpu.simd.bytewise import ByteDot, repeated_word, store_rounded, widen_bytes
 from octavo.cpu.simd.emit import target
 from octavo.cpu.simd.target import Target
 from octavo.cpu.stripes import PANEL_COLUMNS, QUAD, STRIPE, fields_of, striping
-from octavo.formats import F16, F32, I32, Quantised
+from octavo.formats import F16, F32, I32, Format, Quantised
 
 # A stripe of the left operand: 32 signed bytes, their fp32 scale, and the sums of the numbers that they stand for,
 # in all and in each half.
 LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
-LEFT_ROW_BYTES = 4 * LEFT_STRIPE_BYTES  # of one block of depth
+_BLOCK_STRIPES = 4  # in a block of depth
+LEFT_ROW_BYTES = _BLOCK_STRIPES * LEFT_STRIPE_BYTES
 _ROWS_TOGETHER = 48  # whose sums and left stripes fit in the L1 cache
 _SMALLEST_SCALED = 1e-30  # a smaller number's reciprocal could overflow
 _SIGN_BITS = -0x7F7F7F80  # of four bytes
 
 
 @unrolled
-def store_left_stripe(destination: View, numbers: Tile) -> None:
+def store_left_stripes(destination: View, source: View, stripes: int) -> None:
+    """They share one scale."""
+    numbers = source.with_stride(STRIPE).load_rows(stripes, STRIPE)
     largest = abs(numbers).max()
-    rounded = store_rounded(destination, numbers * where(largest > _SMALLEST_SCALED, 127.0 / largest, 0.0))
     scale = largest * (1 / 127) + (numbers * 0.0).sum()  # NaN, if any number is not finite
-    halves = [Tile(rounded.parts, 2).row(half).sum() for half in range(2)]
-    for place, number in enumerate([1.0, halves[0] + halves[1], *halves]):
-        destination.after(STRIPE).cast(F32)[place] = scale * number
+    for stripe in range(stripes):
+        own = destination.after(stripe * LEFT_STRIPE_BYTES)
+        rounded = store_rounded(own, numbers.row(stripe) * where(largest > _SMALLEST_SCALED, 127.0 / largest, 0.0))
+        halves = [Tile(rounded.parts, 2).row(half).sum() for half in range(2)]
+        for place, number in enumerate([1.0, halves[0] + halves[1], *halves]):
+            own.after(STRIPE).cast(F32)[place] = scale * number
 
 
 @dataclass(frozen=True)
@@ -104,43 +113,54 @@ def _load_codes(stored: Quantised, stripe: View, column: Any, columns: int) -> T
     return Tile(parts, STRIPE // QUAD)
 
 
-@unrolled
-def _load_scales(stored: Quantised, block: View, stripe: View, column: Any, columns: int) -> Tile:
-    """Two rows for each group: what multiplies its codes, and what is added to them."""
+def _load_factors(stored: Quantised, stripe: View, group: int, column: Any, columns: int, of_minimum: bool) -> Tile:
+    factors = stripe.with_stride(PANEL_COLUMNS).after(column)
+    if stored.factor_bits == 4:
+        return widen_bytes(factors.row(group), columns, False, 4 * of_minimum, 15)
+    return widen_bytes(factors.row(group * (1 + stored.has_minimum) + of_minimum), columns, not stored.has_minimum)
+
+
+def _load_halves(stored: Quantised, block: View, column: Any, columns: int) -> tuple[Tile, Tile]:
+    """What multiplies a block's codes, and what is added to them."""
     halves = block.cast(F16).with_stride(PANEL_COLUMNS).after(column)
-    factors, parts = stripe.with_stride(PANEL_COLUMNS).after(column), []
-    for group in range(STRIPE // stored.group):
-        step = halves.load(columns)
-        minimum = halves.row(1).load(columns) if stored.has_minimum else full(0.0, columns)
-        if stored.factor_bits == 4:
-            step *= bytes_to_floats(factors.row(group), columns, False, 0, 15)
-            minimum *= -bytes_to_floats(factors.row(group), columns, False, 4, 15)
-        elif stored.factor_bits and stored.has_minimum:
-            step *= bytes_to_floats(factors.row(2 * group), columns, False)
-            minimum *= -bytes_to_floats(factors.row(2 * group + 1), columns, False)
-        elif stored.factor_bits:
-            step *= bytes_to_floats(factors.row(group), columns, True)
-        parts += step.parts + (step * -_zero(stored) if _zero(stored) else minimum).parts
-    return Tile(parts, 2 * STRIPE // stored.group)
+    step = halves.load(columns)
+    return step, halves.row(1).load(columns) if stored.has_minimum else step * -_zero(stored)
+
+
+def _load_scales(stored: Quantised, block: View, stripe: View, column: Any, columns: int) -> Tile:
+    """The two rows of `_load_halves` or, if there are factors, a row of them for each group."""
+    if stored.factor_bits:
+        dot, groups = byte_dot_for(stored, target()), range(STRIPE // stored.group)
+        rows = [dot.spread(_load_factors(stored, stripe, group, column, columns, False)) for group in groups]
+    else:
+        rows = list(_load_halves(stored, block, column, columns))
+    return Tile([part for row in rows for part in row.parts], len(rows))
+
+
+@unrolled
+def _sums_format(stored: Quantised) -> Format:
+    return I32 if stored.factor_bits else F32
 
 
 def _add_tile(
     shape: Pass, sums: View, left: View, held: Tile | None, codes: Callable[[int], Tile], scales: Callable[[int], Tile]
 ) -> None:
-    stored = shape.stored
-    groups, quads = STRIPE // stored.group, stored.group // QUAD
+    stored, dot, quads = shape.stored, byte_dot_for(shape.stored, target()), shape.stored.group // QUAD
 
     def words(row: int, quad: int) -> Tile:
         return held.row(quad) if held else repeated_word(left.at(row, quad * QUAD))
 
-    for group in range(groups):
-        dot, own = byte_dot_for(stored, target()), range(group * quads, (group + 1) * quads)
-        products = dot.multiply(codes, words, shape.rows, own).to_floats()
+    for group in range(STRIPE // stored.group):
+        factors = partial(scales, group) if stored.factor_bits else None
+        products = dot.multiply(codes, words, shape.rows, range(group * quads, (group + 1) * quads), factors)
         for row in range(shape.rows):
-            numbers = left.at(row, STRIPE).cast(F32)
-            total = fma(products.row(row) * numbers[0], scales(2 * group), sums.row(row).load(shape.columns))
-            if stored.has_minimum or _zero(stored):
-                total = fma(scales(2 * group + 1), numbers[groups + group], total)
+            numbers, total = left.at(row, STRIPE).cast(F32), sums.row(row).load(shape.columns)
+            if factors:
+                total += products.row(row)
+            else:
+                total = fma(products.row(row).to_floats() * numbers[0], scales(0), total)
+                if stored.has_minimum or _zero(stored):
+                    total = fma(scales(1), numbers[1], total)
             sums.row(row).store(total)
 
 
@@ -152,10 +172,10 @@ def _decode(shape: Pass, block: View, stripe: View, column: Any, spare: View) ->
     if shape.rows == 1:
         return codes, scales
     words = spare.cast(I32).with_stride(shape.columns)
-    floats = words.row(codes.rows).cast(F32).with_stride(shape.columns)
+    numbers = words.row(codes.rows).cast(_sums_format(shape.stored)).with_stride(shape.columns)
     words.store(codes)
-    floats.store(scales)
-    return words, floats
+    numbers.store(scales)
+    return words, numbers
 
 
 @unrolled
@@ -198,20 +218,81 @@ def _add_rows(
                 _add_decoded(shape, sums.row(row), stripes.row(row), held, decoded)
 
 
+def _added_groups(stored: Quantised) -> range:
+    """Where the groups of a block of depth start, if they add anything to their codes."""
+    return range(0, _BLOCK_STRIPES * STRIPE if stored.has_minimum or _zero(stored) else 0, stored.group)
+
+
+@unrolled
+def _store_terms(stored: Quantised, terms: View, panel: View, first: Any, column: Any) -> None:
+    """A row with the block's step, and one with what each group adds."""
+    step, added = _load_halves(stored, block_at(stored, panel, first), column, GRANULE)
+    terms.after(column).store(step)
+    for number, k in enumerate(_added_groups(stored)):
+        stripe, group = (
+            stripe_at(stored, panel, first).after(k // STRIPE * _stripe_bytes(stored)),
+            k % STRIPE // stored.group,
+        )
+        factors = _load_factors(stored, stripe, group, column, GRANULE, stored.has_minimum).to_floats()
+        terms.at(1 + number, column).store(factors * (-added if stored.has_minimum else added))
+
+
+def _stripe_bytes(stored: Quantised) -> int:
+    return striping(stored).stripe * PANEL_COLUMNS
+
+
+@unrolled
+def _settle_row(stored: Quantised, sums: View, integers: View, left: View, terms: View) -> None:
+    groups, numbers = STRIPE // stored.group, left.after(STRIPE).cast(F32).with_stride(LEFT_STRIPE_BYTES // F32.bytes)
+    products = integers.load(PANEL_COLUMNS)
+    total = fma(products.to_floats() * numbers[0], terms.load(PANEL_COLUMNS), sums.load(PANEL_COLUMNS))
+    integers.store(products & 0)
+    for group in range(len(_added_groups(stored))):
+        total = fma(terms.row(1 + group).load(PANEL_COLUMNS), numbers[group // groups, groups + group % groups], total)
+    sums.store(total)
+
+
+@native
+def _settle(stored: Quantised, out: View, integers: View, left: View, panel: View, first: int, rows: int) -> None:
+    terms = integers.row(_ROWS_TOGETHER).cast(F32).with_stride(PANEL_COLUMNS)
+    for column in range(0, PANEL_COLUMNS, GRANULE):
+        _store_terms(stored, terms, panel, first, column)
+    for row in range(rows):
+        _settle_row(stored, out.row(row), integers.row(row), left.row(row), terms)
+
+
+@unrolled
+def _add_block(shape: Pass, out: View, left: View, panel: View, first: Any, stop: Any, rows: Any, *rest: Any) -> None:
+    upcoming, spare = rest
+    if shape.stored.factor_bits:
+        integers = spare.cast(I32).with_stride(PANEL_COLUMNS)
+        _add_rows(shape, integers, left, panel, first, stop, rows, upcoming, spare.row(_ROWS_TOGETHER))
+        _settle(shape.stored, out, integers, left, panel, first, rows)
+    else:
+        _add_rows(shape, out, left, panel, first, stop, rows, upcoming, spare)
+
+
+@native
+def clear_sums(out: View, rows: int) -> None:
+    """Before a panel's first block. As many rows again may be the integer sums, which settling leaves clear."""
+    for row in range(rows + min(rows, _ROWS_TOGETHER)):
+        out.row(row).store(zeros(1, PANEL_COLUMNS))
+
+
 @outlined
 def multiply_groups(
     stored: Quantised, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: tuple
 ) -> None:
     """`out[:rows] += left[:rows] @ panel[first:stop]`. As many bytes as that reads of the panel are prefetched.
 
-    The next few rows of `out` serve as scratch.
+    The next 64 rows of `out` serve as scratch.
     """
     tiled, single, spare = _tiled(stored), _single(stored), out.row(rows)
     whole = rows - rows % tiled.rows
     for row in range(0, whole, _ROWS_TOGETHER):
         count = min(_ROWS_TOGETHER, whole - row)
-        _add_rows(tiled, out.row(row), left.row(row), panel, first, stop, count, upcoming, spare)
+        _add_block(tiled, out.row(row), left.row(row), panel, first, stop, count, upcoming, spare)
     if whole + 1 == rows:
-        _add_rows(_lone(stored), out.row(whole), left.row(whole), panel, first, stop, 1, upcoming, spare)
+        _add_block(_lone(stored), out.row(whole), left.row(whole), panel, first, stop, 1, upcoming, spare)
     elif whole < rows:
-        _add_rows(single, out.row(whole), left.row(whole), panel, first, stop, rows - whole, upcoming, spare)
+        _add_block(single, out.row(whole), left.row(whole), panel, first, stop, rows - whole, upcoming, spare)

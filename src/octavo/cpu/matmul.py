@@ -25,7 +25,7 @@ from octavo.cpu.runtime.launch import Launch, launch, planned_launch, threads_fo
 from octavo.cpu.runtime.memory import Workspace, address_of, round_up, workspace
 from octavo.cpu.simd import host
 from octavo.cpu.stripes import PANEL_COLUMNS
-from octavo.formats import F32
+from octavo.formats import F32, I32
 
 ITEM_ROWS = 240
 PANEL_GROUPS_PER_THREAD = 6
@@ -48,9 +48,11 @@ class Chain:
         self.layers, first, last = layers, layers[0], layers[-1]
         self._activation = list(ACTIVATIONS).index(activation) if activation else -1
         self._kinds = [LEFT_KINDS.index(left_kind(layer.format)) for layer in layers]
-        widths = first.inputs, last.inputs * (len(layers) > 1), first.outputs * (len(layers) > 2)
-        self._left_bytes, self._hidden_bytes, ups = (round_up(width, DEPTH_BLOCK) * F32.bytes for width in widths)
-        self.row_bytes = self._left_bytes + self._hidden_bytes + ups  # of the workspace
+        # Gating gives a stripe at a time, so a scale that spans several has to wait for a launch of its own.
+        self._packs_hidden = len(layers) > 1 and left_kind(last.format) is I32
+        widths = first.inputs, last.inputs * (len(layers) > 1), first.outputs * (len(layers) > 2 or self._packs_hidden)
+        self._left_bytes, self._hidden_bytes, spare = (round_up(width, DEPTH_BLOCK) * F32.bytes for width in widths)
+        self.row_bytes = self._left_bytes + self._hidden_bytes + spare  # of the workspace
         self._last: tuple[tuple, list[Launch]] = (), []
 
     def remembered(
@@ -76,13 +78,11 @@ class Chain:
         """`source` and `destination` are each a packed `Rows` and the first row to use."""
         *early, last = self.layers
         start, result, left = address_of(memory), list[Launch](), b""
-        hidden = Left.pack(start + rows * self._left_bytes, rows, self._kinds[-1])
+        hidden = Left.pack(start + rows * self._left_bytes, rows, 0 if self._packs_hidden else self._kinds[-1])
         ups_at = rows * (self._left_bytes + self._hidden_bytes)
         for number, layer in enumerate(early or [last]):
             if left != (left := Left.pack(start, rows, self._kinds[number])):
-                packing = Packing.pack(*source, layer.inputs, left, routing.tokens if routing else 0)
-                items, threads = -(-rows // PACK_ITEM_ROWS), threads_for(8 * rows * layer.inputs)
-                result.append(launch(pack_left.address(), packing, None, items, threads))
+                result.append(_packing(source, rows, layer.inputs, left, routing.tokens if routing else 0))
             if number == len(early) - 1:
                 gating = self._activation, hidden, start + ups_at if number else 0, NO_ROWS, 0
                 result.append(_projection(layer, rows, left, gating, routing))
@@ -90,15 +90,20 @@ class Chain:
                 ups = memory[ups_at:][: rows * layer.count * PANEL_COLUMNS * F32.bytes].view(np.float32)
                 to_ups = -1, hidden, 0, rows_of(ups.reshape(rows, -1)), 0
                 result.append(_projection(layer, rows, left, to_ups, routing))
-        result.append(
-            _projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), routing)
-        )
+        if self._packs_hidden:  # each row of each block of depth counts as a row
+            blocks = memory[rows * self._left_bytes : ups_at].view(np.float32).reshape(-1, DEPTH_BLOCK)
+            flat, hidden = (Left.pack(start + ups_at, count, self._kinds[-1]) for count in (len(blocks), rows))
+            result.append(_packing((rows_of(blocks), 0), len(blocks), DEPTH_BLOCK, flat, 0))
+        result.append(_projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), routing))
         return result
 
 
-def _projection(
-    weights: Panels, rows: int, left: bytes, destination: tuple, routing: Routing | None
-) -> Launch:
+def _packing(source: tuple[bytes, int], rows: int, inputs: int, left: bytes, tokens: int) -> Launch:
+    job, items = Packing.pack(*source, inputs, left, tokens), -(-rows // PACK_ITEM_ROWS)
+    return launch(pack_left.address(), job, None, items, threads_for(8 * rows * inputs))
+
+
+def _projection(weights: Panels, rows: int, left: bytes, destination: tuple, routing: Routing | None) -> Launch:
     function = project.address(weights.format)
     if routing:
         job = Projection.pack(left, weights.record, routing.runs, routing.extent, 0, routing.panel_groups, *destination)

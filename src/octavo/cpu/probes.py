@@ -61,8 +61,8 @@ def _byte_step(stored: Quantised, codes: Any, left: Tile) -> Any:
     dot, words = byte_dot_for(stored, target()), left.reinterpret(INT32)
     sums, lefts = codes, [seen_as(INT8, (words + quad).parts[0]) for quad in range(stored.group // QUAD)]
     for first in range(0, len(lefts), dot.quads):
-        sums = dot.add(sums, [seen_as(INT8, codes)] * dot.quads, lefts[first : first + dot.quads])
-    return dot.finish(sums)
+        sums = dot.add(sums, [seen_as(INT8, codes)] * dot.quads, lefts[first : first + dot.quads], None)
+    return dot.finish(sums, None)
 
 
 @unrolled

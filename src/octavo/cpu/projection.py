@@ -3,19 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-from octavo.cpu.grouped import LEFT_ROW_BYTES, LEFT_STRIPE_BYTES, multiply_groups, store_left_stripe, stripe_at
+from octavo.cpu.grouped import (
+    LEFT_ROW_BYTES,
+    LEFT_STRIPE_BYTES,
+    clear_sums,
+    multiply_groups,
+    store_left_stripes,
+    stripe_at,
+)
 from octavo.cpu.panels import Weights
 from octavo.cpu.product import cell, dot_for, multiply
 from octavo.cpu.rows import Rows, read_row, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import Extent
-from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled, zeros
+from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled
 from octavo.cpu.simd.emit import target
 from octavo.cpu.stripes import PANEL_COLUMNS, STRIPE
-from octavo.formats import BF16, F32, U8, Format, Quantised
+from octavo.formats import BF16, F32, I32, U8, Format, Quantised
 
 ACTIVATIONS = {"silu": math.silu, "gelu": math.gelu, "gelu_tanh": math.gelu_tanh, "relu": math.relu}
-LEFT_KINDS = (F32, BF16, U8)  # a left operand suits weights of these formats; U8 stands for every quantised one
+# A left operand suits weights of these formats. U8 stands for the quantised ones, and I32 for those among them
+# whose sums stay integers over a block of depth.
+LEFT_KINDS = (F32, BF16, U8, I32)
+_BY_BLOCK = LEFT_KINDS.index(I32)
 
 DEPTH_BLOCK = 128  # a block of a panel stays in the L1 cache while every row passes over it
 PACK_ITEM_ROWS = 16
@@ -23,7 +33,9 @@ PACK_ITEM_ROWS = 16
 
 @unrolled
 def left_kind(stored: Format) -> Format:
-    return U8 if isinstance(stored, Quantised) else BF16 if stored is BF16 else F32
+    if isinstance(stored, Quantised):
+        return I32 if stored.factor_bits else U8
+    return BF16 if stored is BF16 else F32
 
 
 class Left(Record):
@@ -35,7 +47,7 @@ class Left(Record):
 
     def block(self, kind: Format, row: int, k: int) -> View:
         """`k` starts a stripe."""
-        if kind is U8:
+        if kind in (U8, I32):
             blocks = self.data.with_stride(LEFT_ROW_BYTES)
             return blocks.at(k // DEPTH_BLOCK * self.rows + row, k % DEPTH_BLOCK // STRIPE * LEFT_STRIPE_BYTES)
         blocks = self.data.cast(dot_for(kind).left).with_stride(DEPTH_BLOCK)
@@ -75,14 +87,19 @@ class Projection(Record):
 @unrolled
 def _store_stripe(kind: Format, left: Left, row: Any, k: Any, numbers: View) -> None:
     if kind is U8:
-        store_left_stripe(left.block(kind, row, k), numbers.load(STRIPE))
+        store_left_stripes(left.block(kind, row, k), numbers, 1)
     else:
         dot_for(kind).store_left(left.block(kind, row, k), numbers.load(STRIPE))
 
 
 @unrolled
-def _left_kinds() -> tuple[Format, ...]:
-    return LEFT_KINDS
+def _kinds_by_stripe() -> tuple[Format, ...]:
+    return LEFT_KINDS[:-1]
+
+
+@unrolled
+def _store_block(left: Left, row: Any, k: Any, numbers: View) -> None:
+    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE)
 
 
 @Kernel
@@ -93,8 +110,12 @@ def pack_left(job: Packing, item: int, scratch: View) -> None:
         for k in range(0, job.inputs if token >= 0 else 0, DEPTH_BLOCK):
             count = min(DEPTH_BLOCK, job.inputs - k)
             read_row(job.source, job.first_row + token, k, count, numbers)
+            if job.left.kind == _BY_BLOCK:
+                _store_block(job.left, row, k, numbers)
+                continue
             for column in range(0, count, STRIPE):
-                switch(job.left.kind, _left_kinds(), _store_stripe, job.left, row, k + column, numbers.after(column))
+                stripe = numbers.after(column)
+                switch(job.left.kind, _kinds_by_stripe(), _store_stripe, job.left, row, k + column, stripe)
 
 
 @unrolled
@@ -120,7 +141,7 @@ def _deliver(job: Projection, panel: int, row: int, sums: View) -> None:
         ups, start, width = job.ups.after(row * job.weights.count * PANEL_COLUMNS + first), first, PANEL_COLUMNS
     for column in range(0, width, STRIPE):
         switch(job.activation, _activations(), _gate, sums.after(column), ups.after(column))
-        switch(job.hidden.kind, _left_kinds(), _store_stripe, job.hidden, row, start + column, sums.after(column))
+        switch(job.hidden.kind, _kinds_by_stripe(), _store_stripe, job.hidden, row, start + column, sums.after(column))
 
 
 @native
@@ -170,8 +191,7 @@ def _add_floats(stored: Format, job: Projection, sums: View, panel: View, run: R
 
 @native
 def _add_codes(stored: Quantised, job: Projection, sums: View, panel: View, run: Run, blocks: int) -> None:
-    for row in range(run.rows):
-        sums.row(row).store(zeros(1, PANEL_COLUMNS))
+    clear_sums(sums, run.rows)
     for turn in range(blocks):
         k, upcoming = _block_start(turn, blocks), _upcoming(stored, job.weights, panel, turn, blocks)
         left, stop = job.left.block(U8, run.first_row, k), min(k + DEPTH_BLOCK, job.weights.depth)

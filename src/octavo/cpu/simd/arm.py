@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import ByteDot, byte_vector, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, Factor, byte_vector, seen_as
 from octavo.cpu.simd.emit import INT8, INT32, VOID, intrinsic
 from octavo.cpu.simd.target import Target
 
@@ -13,7 +13,7 @@ _YIELD = 1
 
 
 class SignedDot(ByteDot):
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, codes[0], lefts[0])
 
 

@@ -10,6 +10,8 @@ from octavo.cpu.simd.emit import INT8, INT16, INT32, builder, hold, target, unro
 from octavo.cpu.simd.tile import Tile, coerce, shuffle
 from octavo.cpu.simd.view import View
 
+Factor = Callable[[], ir.Value] | None  # loaded at each use, as no register is free to keep it
+
 
 def seen_as(element: ir.IntType, vector: ir.Value) -> ir.Value:
     count = vector.type.count * vector.type.element.width // element.width
@@ -36,17 +38,32 @@ class ByteDot:
     rows: int = 6  # of a tile
     quads: int = 1  # that `add` takes
 
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+    def spread(self, factors: Tile) -> Tile:
+        """Integers from -128 to 127, in the form that `multiply` takes them."""
+        return factors
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         wide = ir.VectorType(INT16, codes[0].type.count)
         products = builder().mul(builder().sext(codes[0], wide), builder().sext(lefts[0], wide))
         return builder().add(sums, _add_neighbours(_add_neighbours(products)))
 
-    def finish(self, sums: ir.Value) -> ir.Value:
-        """From whatever form `add` keeps them in, to a 32-bit sum in each lane."""
-        return sums
+    def finish(self, sums: ir.Value, factor: Factor) -> ir.Value:
+        """From whatever form `add` keeps them in, to a 32-bit sum in each lane. One of the two applies `factor`."""
+        return builder().mul(sums, factor()) if factor else sums
 
-    def multiply(self, codes: Callable[[int], Tile], left: Callable[[int, int], Tile], rows: int, quads: range) -> Tile:
-        """[rows, columns]: the sum over these quads of their codes times each row's four bytes."""
+    def multiply(
+        self,
+        codes: Callable[[int], Tile],
+        left: Callable[[int, int], Tile],
+        rows: int,
+        quads: range,
+        factors: Callable[[], Tile] | None = None,
+    ) -> Tile:
+        """[rows, columns]: the sum over these quads of their codes times each row's four bytes, times the factors."""
+
+        def factor(vector: int) -> Factor:
+            return factors and (lambda: factors().parts[vector])
+
         words, sums = ir.VectorType(INT32, target().lanes), dict[tuple[int, int], ir.Value]()
         for first in quads[:: self.quads]:
             step = range(first, first + self.quads)
@@ -54,10 +71,11 @@ class ByteDot:
             for row in range(rows):
                 lefts = [seen_as(INT8, left(row, quad).parts[0]) for quad in step]
                 for vector, own in enumerate(rights):
-                    sums[row, vector] = self.add(sums.get((row, vector), ir.Constant(words, None)), own, lefts)
+                    so_far = sums.get((row, vector), ir.Constant(words, None))
+                    sums[row, vector] = self.add(so_far, own, lefts, factor(vector))
                     if rows > 1:
                         hold(sums[row, vector], *own)
-        return Tile(list(map(self.finish, sums.values())), rows)
+        return Tile([self.finish(total, factor(vector)) for (_, vector), total in sums.items()], rows)
 
 
 def repeated_word(memory: View) -> Tile:
@@ -66,9 +84,9 @@ def repeated_word(memory: View) -> Tile:
 
 
 @unrolled
-def bytes_to_floats(memory: View, columns: int, signed: bool, shift: int = 0, mask: int = 0xFF) -> Tile:
+def widen_bytes(memory: View, columns: int, signed: bool, shift: int = 0, mask: int = 0xFF) -> Tile:
     stored = memory.load(columns)
-    return (stored.astype(INT32) if signed else stored.zero_extended(INT32) >> shift & mask).to_floats()
+    return stored.astype(INT32) if signed else stored.zero_extended(INT32) >> shift & mask
 
 
 @unrolled

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import ByteDot, add_all, byte_vector, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, Factor, add_all, byte_vector, seen_as
 from octavo.cpu.simd.dots import Dot, PairDot
 from octavo.cpu.simd.emit import INT8, INT16, INT32, VOID, builder, intrinsic
 from octavo.cpu.simd.target import Target
@@ -50,44 +50,54 @@ def _pair_sums(unsigned: ir.Value, signed: ir.Value) -> ir.Value:
     return intrinsic(_BYTE_PRODUCTS[lanes], ir.VectorType(INT16, 2 * lanes), unsigned, signed)
 
 
-def _widen(halves: ir.Value) -> ir.Value:
-    lanes = halves.type.count // 2
-    return intrinsic(_HALF_PRODUCTS[lanes], ir.VectorType(INT32, lanes), halves, coerce(1, halves.type))
+def _widen(halves: ir.Value, factor: Factor) -> ir.Value:
+    lanes, multipliers = halves.type.count // 2, seen_as(INT16, factor()) if factor else coerce(1, halves.type)
+    return intrinsic(_HALF_PRODUCTS[lanes], ir.VectorType(INT32, lanes), halves, multipliers)
 
 
 class Vnni(ByteDot):
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         return intrinsic("llvm.x86.avx512.vpdpbusd.512", sums.type, sums, codes[0], lefts[0])
 
 
-class Narrow(ByteDot):
+class _ThroughHalves(ByteDot):
+    """The instruction that widens 16-bit sums also multiplies them, so a factor is free."""
+
+    def spread(self, factors: Tile) -> Tile:
+        return factors & 0xFFFF | factors << 16
+
+
+class Narrow(_ThroughHalves):
     """For codes so small that a whole group's sum fits in 16 bits."""
 
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         return builder().add(seen_as(INT16, sums), _pair_sums(codes[0], lefts[0]))
 
-    def finish(self, sums: ir.Value) -> ir.Value:
-        return _widen(sums)
+    def finish(self, sums: ir.Value, factor: Factor) -> ir.Value:
+        return _widen(sums, factor)
 
 
-class Widening(ByteDot):
+class Widening(_ThroughHalves):
     """For codes of up to six bits, two quads at a time."""
 
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
-        return builder().add(sums, _widen(add_all(list(map(_pair_sums, codes, lefts)))))
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
+        return builder().add(sums, _widen(add_all(list(map(_pair_sums, codes, lefts))), factor))
+
+    def finish(self, sums: ir.Value, factor: Factor) -> ir.Value:
+        return sums
 
 
 class SignMoving(Widening):
     """For signed codes: the left side takes their signs."""
 
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value]) -> ir.Value:
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         ([code], [left]), negate = (codes, lefts), builder().neg
         negative = builder().icmp_signed("<", code, coerce(0, code.type))
         if code.type.count == 32:
             left = intrinsic("llvm.x86.avx2.psign.b", left.type, left, code)
         else:
             left = builder().select(negative, negate(left), left)
-        return super().add(sums, [builder().select(negative, negate(code), code)], [left])
+        return super().add(sums, [builder().select(negative, negate(code), code)], [left], factor)
 
 
 @dataclass(frozen=True)
