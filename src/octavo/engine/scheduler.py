@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from octavo.cache.kv_cache import KVCache
 
-STEP_TOKENS = 480  # bounds the activations, and is many enough that reading the weights costs little
+STEP_TOKENS = 512  # bounds the activations, and is many enough that reading the weights costs little
 MOST_RUNNING = 64  # bounds the logits
 
 
