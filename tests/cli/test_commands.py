@@ -43,7 +43,7 @@ def test_only_the_answer_goes_to_standard_output(generate, tiny_model):
     status, answer, notes = generate(prompt)
     assert status == 0
     assert answer == printable(octavo.LLM(tiny_model).chat([{"role": "user", "content": prompt}], 30).text) + "\n"
-    assert "Reading the prompt: 480 of" in notes
+    assert "Reading the prompt: 512 of" in notes
     assert re.search(r"Prompt: 618 tokens at .* Answer: \d+ tokens at .* tokens/s", notes)
 
 
