@@ -30,12 +30,32 @@ BF16 = Format("bf16", np.dtype(ml_dtypes.bfloat16), interleave=2)
 F64 = Format("f64", np.dtype(np.float64))
 BOOL = Format("bool", np.dtype(np.bool_))
 U8 = Format("u8", np.dtype(np.uint8), interleave=4)
-INT8 = Format("int8", np.dtype(np.uint8))  # a cache's codes
 I32 = Format("i32", np.dtype(np.int32))
 I64 = Format("i64", np.dtype(np.int64))
 
 FLOATS = (F32, F16, BF16)  # of activations, weights and caches
 MASKS = (*FLOATS, F64, BOOL)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Coded(Format):
+    """A cache's codes. A number is `code * step + minimum`, and some neighbours share that f16 step and minimum."""
+
+    dtype: np.dtype = field(default=np.dtype(np.uint8), repr=False)
+    code_bits: int
+
+    @property
+    def bits(self) -> float:
+        """Of the code alone."""
+        return self.code_bits
+
+    @property
+    def largest(self) -> int:
+        return (1 << self.code_bits) - 1
+
+
+INT8, INT4 = Coded("int8", code_bits=8), Coded("int4", code_bits=4)
+CACHED = (*FLOATS, INT8, INT4)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

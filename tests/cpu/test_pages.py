@@ -1,14 +1,11 @@
 import numpy as np
-from support.numbers import assert_close, assert_same_bits, normal
+from support.numbers import assert_same_bits, normal
 
-from octavo import reference
 from octavo.cpu import transfer
-from octavo.cpu.attention.launches import launches
 from octavo.cpu.batches import Member, PackedBatch
-from octavo.cpu.pages import PageFormat, PageStore, SheetPages, StoreShape
+from octavo.cpu.pages import PageFormat, SheetPages, StoreShape
 from octavo.cpu.runtime.pool import run
-from octavo.formats import BF16, F32
-from octavo.scoring import Scoring
+from octavo.formats import BF16
 
 
 def write(pages, table, k, v):
@@ -19,25 +16,9 @@ def write(pages, table, k, v):
 
 
 def test_a_sheet_is_laid_out_for_the_pair_dot():
-    pages = SheetPages(PageStore(StoreShape(1, 1, 1, 8, 16, 64), PageFormat(BF16, BF16)))
+    pages = SheetPages(StoreShape(1, 1, 1, 8, 16, 64), PageFormat(BF16, BF16))
     k, v = normal(64, 1, 8, dtype="bf16"), normal(64, 1, 16, dtype="bf16")
     write(pages, [0], k, v)
     keys, values = np.split(pages.page(0)[0].ravel().view(BF16.dtype), [k.size])
     assert_same_bits(keys.reshape(4, 64, 2), k.reshape(64, 4, 2).transpose(1, 0, 2))  # [dim / 2][token][2]
     assert_same_bits(values.reshape(32, 16, 2), v.reshape(32, 2, 16).transpose(0, 2, 1))  # [token / 2][dim][2]
-
-
-def test_a_last_page_may_have_another_format(target):
-    pages = SheetPages(
-        *(PageStore(StoreShape(1, 3, 2, 24, 40, 64), PageFormat(stored, stored)) for stored in (BF16, F32))
-    )
-    q, k, v = normal(150, 4, 24), normal(150, 2, 24), normal(150, 2, 40)
-    batch, stored = write(pages, [2, 0, ~1], k, v), (np.empty_like(k), np.empty_like(v))
-
-    run(transfer.launches(pages, batch, 0, stored, writing=False))
-    for actual, given in zip(stored, (k, v), strict=True):
-        assert_same_bits(actual, np.concatenate([given[:128].astype(BF16.dtype).astype(np.float32), given[128:]]))
-
-    out, options = np.empty((150, 4, 40), np.float32), Scoring(0.2)
-    run(launches(q, out, None, pages, batch, 0, options))
-    assert_close(out, reference.attention(q, *stored, scale=0.2)[0], "bf16")

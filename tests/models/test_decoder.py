@@ -46,13 +46,13 @@ def test_rope_as_older_configs_spell_it(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_as_close_to_fp32_as_transformers_is(target, tmp_path, dtype):
     llm, exact = octavo.LLM(save_tiny_model(tmp_path, dtype)), their_logits(tmp_path, TOKENS)
-    assert llm.cache.pages.body.format.keys.dtype.name == str(dtype).removeprefix("torch.")
+    assert llm.cache.formats.keys.dtype.name == str(dtype).removeprefix("torch.")
     assert error(llm.logits(TOKENS), exact) <= error(their_logits(tmp_path, TOKENS, dtype), exact)
 
 
 def test_the_types_of_weights_and_cache_can_be_chosen(tiny_model):
     llm = octavo.LLM(tiny_model, "f16", ("f16", "f32"))
-    assert (llm.decoder.dtype, *(stored.name for stored in llm.cache.pages.body.format[:2])) == ("f16", "f16", "f32")
+    assert (llm.decoder.dtype, *(stored.name for stored in llm.cache.formats[:2])) == ("f16", "f16", "f32")
     assert_close(llm.logits(TOKENS[:50]), their_logits(tiny_model, TOKENS[:50]), "bf16")
 
 

@@ -25,7 +25,7 @@ def assert_as_the_cache(batch, q, pages, layout="NHD", starts=None, **options):
         if q.shape[1] > batch.cache.kv_heads:
             assert_same_bits(ours, expected)
         else:  # QK sums in another order
-            assert_close(ours, expected, batch.cache.pages.formats[0].keys.name)
+            assert_close(ours, expected, batch.cache.formats.keys.name)
 
 
 @each_dtype

@@ -11,7 +11,7 @@ def scrambled_cache(layers, kv_heads, dim, capacity, dtype, fill=0xFF, **options
     """A cache whose pages are handed out in no order, and hold NaNs until they are written."""
     cache = octavo.KVCache(layers, kv_heads, dim, capacity, dtype, **options)
     for page in range(cache.free_pages):
-        for part in cache.pages.page(page):
+        for part in cache.store.page(page):
             part[...] = fill
     holders = [cache.new_sequence() for _ in range(cache.free_pages)]
     cache.extend(holders, [1] * len(holders))

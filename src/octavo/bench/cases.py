@@ -7,8 +7,8 @@ import numpy as np
 
 from octavo.bench.timing import Call, Work
 from octavo.cache.kv_cache import KVCache
-from octavo.cpu.pages import SHEET_TOKENS
-from octavo.formats import F32, Format, Quantised
+from octavo.cpu.pages import SHEET_TOKENS, PageFormat, sheet_sizes
+from octavo.formats import F16, F32, Coded, Format, Quantised
 from octavo.ggml import take_apart
 from octavo.ops.attention import attention
 from octavo.ops.experts import MoE, route
@@ -37,6 +37,11 @@ class AttentionCase:
         return self.narrower_values or self.dim
 
     @property
+    def given(self) -> Format:
+        """That of the queries, keys and values."""
+        return F16 if isinstance(self.stored, Coded) else self.stored
+
+    @property
     def slopes(self) -> np.ndarray | None:
         return (
             np.float32(2) ** (np.arange(1, self.heads + 1, dtype=np.float32) * -8 / self.heads) if self.alibi else None
@@ -51,14 +56,14 @@ class AttentionCase:
     @property
     def work(self) -> Work:
         keys, unseen = sum(self.lengths), len(self.lengths) * self.queries * (self.queries - 1) // 2
-        rows, width = keys * self.kv_heads + len(self.lengths) * self.queries * self.heads, self.dim + self.value_dim
-        return Work(
-            rows * width * self.stored.bytes, 2 * (keys * self.queries - unseen) * self.heads * width, self.stored
-        )
+        formats, width = PageFormat(self.stored, self.stored), self.dim + self.value_dim
+        cached = keys * self.kv_heads * sheet_sizes(self.dim, self.value_dim, SHEET_TOKENS, formats)[0] // SHEET_TOKENS
+        rows = len(self.lengths) * self.queries * self.heads * width * self.given.bytes
+        return Work(cached + rows, 2 * (keys * self.queries - unseen) * self.heads * width, self.stored)
 
     def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """q, k and v as [tokens, heads, dim], with the sequences packed in order."""
-        normal = partial(_normal, np.random.default_rng(0), self.stored)
+        normal = partial(_normal, np.random.default_rng(0), self.given)
         q = normal(len(self.lengths) * self.queries, self.heads, self.dim)
         k, v = (normal(sum(self.lengths), self.kv_heads, size) for size in (self.dim, self.value_dim))
         return q, k, v

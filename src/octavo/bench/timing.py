@@ -13,7 +13,7 @@ from octavo.cpu import probes
 from octavo.cpu.runtime.launch import Launch
 from octavo.cpu.runtime.memory import reserve
 from octavo.cpu.runtime.pool import run
-from octavo.formats import Format
+from octavo.formats import INT8, QUANTISED, Format, named_format
 
 Call = Callable[[], object]
 
@@ -63,7 +63,8 @@ def read_bandwidth() -> float:
 
 def peak_rate(stored: Format) -> float:
     """Operations a second, of the fastest dot that this format allows."""
-    return max(_rate(*probes.dot_launch(stored)) for _ in range(3))
+    dots = (stored, named_format("q8_0", "", QUANTISED)) if stored is INT8 else (stored,)  # of words, or of bytes
+    return max(_rate(*probes.dot_launch(each)) for each in dots for _ in range(3))
 
 
 def _burst(calls: Iterator[Call]) -> float:

@@ -13,55 +13,39 @@ from octavo.cache.allocator import PageAllocator
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cpu import transfer
 from octavo.cpu.batches import PackedBatch
-from octavo.cpu.pages import (
-    MAX_HEAD_DIM,
-    SHEET_TOKENS,
-    PageFormat,
-    PageStore,
-    SheetPages,
-    StoreShape,
-    fits_sheets,
-)
+from octavo.cpu.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
 from octavo.cpu.runtime.lock import LOCK
-from octavo.cpu.runtime.pool import run
-from octavo.cpu.strided import RowPages
+from octavo.cpu.store import HostStore
 from octavo.devices import CPU, INTERPRETER, named_device
 from octavo.errors import CacheFull, UnknownSequence
 from octavo.execution.dispatch import Backlog, submit, submit_to_device
-from octavo.formats import FLOATS, INT8, named_format
+from octavo.formats import CACHED, named_format
 
 MAX_CAPACITY = 1 << 30
-_STORED = (*FLOATS, INT8)
 
 _sequence_numbers = itertools.count()  # shared by all caches and never reused, so a wrong one is always noticed
 
 
-def _page_format(dtype: Any) -> PageFormat:
+def page_format(dtype: Any, name: str = "dtype") -> PageFormat:
     keys, values = dtype if isinstance(dtype, tuple | list) and len(dtype) == 2 else (dtype, dtype)
-    formats = PageFormat(named_format(keys, "dtype", _STORED), named_format(values, "dtype", _STORED))
-    if (formats.keys is INT8) != (formats.values is INT8):
-        raise ValueError(f"dtype must be 'int8' for both keys and values, or for neither, not {dtype!r}")
-    return formats
+    return PageFormat(named_format(keys, name, CACHED), named_format(values, name, CACHED))
 
 
 def _allocate(shape: StoreShape, formats: PageFormat, values_in_keys: bool, device: str) -> Any:
-    """An `AnyPages` on the CPU, and a `DeviceStore` on a GPU."""
-    if device != CPU:
-        from octavo.gpu.store import DeviceStore
+    """A `HostStore` on the CPU, and a `DeviceStore` on a GPU."""
+    if device == CPU:
+        return HostStore(shape, formats, values_in_keys)
+    from octavo.gpu.store import DeviceStore
 
-        return DeviceStore(shape, formats[:2], values_in_keys, device)
-    if formats.keys is INT8:
-        raise ValueError("dtype 'int8' needs device='cuda'")
-    # A sheet could serve only one of the two products, as they sum over different axes.
-    return RowPages(shape, formats, True) if values_in_keys else SheetPages(PageStore(shape, formats))
+    return DeviceStore(shape, formats[:2], values_in_keys, device)
 
 
 class KVCache:
     """Keys and values for many sequences, in pages. On the CPU those are committed as they are used.
 
-    `capacity` is in tokens, shared by all sequences and rounded up to whole pages. `dtype` is "f32", "f16"
-    or "bf16", a (keys, values) pair of them or, with `device="cuda"`, "int8". `page_size` is 16, 32 or a multiple
-    of 64. With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
+    `capacity` is in tokens, shared by all sequences and rounded up to whole pages. `dtype` is "f32", "f16",
+    "bf16", "int8" or "int4", or a (keys, values) pair of them. `page_size` is 16, 32 or a multiple of 64.
+    With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
     """
 
     def __init__(
@@ -87,13 +71,13 @@ class KVCache:
         pages = self._pages_for(whole_number(capacity, "capacity", 1, MAX_CAPACITY))
         self.capacity = pages * self.page_size
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
-        self.values_in_keys, formats = bool(values_in_keys), _page_format(dtype)
+        self.values_in_keys, formats = bool(values_in_keys), page_format(dtype)
         if values_in_keys and (
-            self.value_dim > self.head_dim or formats.keys is not formats.values or formats.keys is INT8
+            self.value_dim > self.head_dim or formats.keys is not formats.values or formats.quantised
         ):
             raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
-        self.place, self._quantised = named_device(device), formats.keys is INT8  # whose kernels serve it
-        self.pages = _allocate(shape, formats, self.values_in_keys, self.place)
+        self.place, self.formats = named_device(device), formats  # whose kernels serve it
+        self.store = _allocate(shape, formats, self.values_in_keys, self.place)
         self.backlog = Backlog()
         self._allocator = PageAllocator(pages)
         self._sequences: dict[int, Sequence] = {}
@@ -114,11 +98,11 @@ class KVCache:
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
         in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
-        return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.pages.page(0)) + in_tails
+        return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.store.page(0)) + in_tails
 
     def new_sequence(self) -> int:
         with LOCK:
-            sequence = Sequence(next(_sequence_numbers), self.layers)
+            sequence = Sequence(next(_sequence_numbers), self.layers, self.store.sealed_tokens)
             self._sequences[sequence.number] = sequence
             return sequence.number
 
@@ -157,8 +141,8 @@ class KVCache:
             # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
             lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
             mirror = None if out else self._mirror(sum(growth), len(members), sum(map(self._pages_for, lengths)))
-            if self._quantised:
-                tails.extend(self.pages, members, lengths)
+            if self.formats.quantised:
+                tails.extend(self.store, members, lengths)
             for sequence, count in zip(members, growth, strict=True):
                 sequence.expire_step("extended")
                 self._grow(sequence, count)
@@ -187,9 +171,11 @@ class KVCache:
             if self.values_in_keys and not same_elements(values, keys[..., : self.value_dim]):
                 raise ValueError("v must be None or k[..., :value_dim], as this cache has values_in_keys")
             if self.place == CPU:
-                submit("write", transfer.launches(self.pages, batch, layer, (keys, values), True), (self.backlog,))
+                submit(
+                    "write", transfer.launches(self.store.pages, batch, layer, (keys, values), True), (self.backlog,)
+                )
             else:
-                launch = self.pages.write(layer, keys, values, step.on_device())
+                launch = self.store.write(layer, keys, values, step.on_device())
                 submit_to_device("write", launch, transfer.admission(batch, layer, rows, True), (self.backlog,))
 
     def read(self, layer: int, sequence: int) -> tuple[Array, Array]:
@@ -197,21 +183,10 @@ class KVCache:
         self.backlog.wait()
         with LOCK:
             layer, source = self.check_layer(layer), self._find(sequence)
-            whole = source.member(source.length)
             if source.written[layer] < source.length:
-                raise whole.unwritten(layer)
-            if self.place != CPU:
-                k, v = self.pages.read(
-                    layer, source.table, source.length, source.tails.get(source.length // self.page_size)
-                )
-                return like(None, k), like(None, v)
-            formats = self.pages.formats[0]
-            keys = np.empty((source.length, self.kv_heads, self.head_dim), formats.keys.dtype)
-            values = np.empty((source.length, self.kv_heads, self.value_dim), formats.values.dtype)
-            run(transfer.launches(self.pages, PackedBatch([whole]), layer, (keys, values), writing=False))
-            if self.values_in_keys:
-                values[:] = keys[..., : self.value_dim]
-            return keys, values
+                raise source.member(0).unwritten(layer)
+            k, v = self.store.read(layer, source.table, source.length, source.tail_at(source.length))
+            return like(None, k), like(None, v)
 
     def fork(self, sequence: int) -> int:
         """A new sequence with the same tokens. They share pages until one of them adds to a shared page."""
@@ -220,7 +195,7 @@ class KVCache:
             parent = self._find(sequence)
             if parent.written.min() < parent.length:
                 raise parent.member(0).unwritten(int(parent.written.argmin()))
-            own_tails = tails.forked(self.pages, parent)
+            own_tails = tails.forked(self.store, parent)
             child = self._sequences[self.new_sequence()]
             child.tails = own_tails
             child.length, child.written[:] = parent.length, parent.length
@@ -248,7 +223,7 @@ class KVCache:
         return whole_number(layer, "layer", 0, self.layers - 1)
 
     def _mirror(self, tokens: int, sequences: int, pages: int) -> Any:
-        return None if self.place == CPU else self.pages.new_step(tokens, sequences, pages)
+        return None if self.place == CPU else self.store.new_step(tokens, sequences, pages)
 
     def _find(self, sequence: int) -> Sequence:
         found = self._sequences.get(whole_number(sequence, "sequence", -1))
@@ -287,7 +262,7 @@ class KVCache:
         shared = self._open_page(sequence, count)
         if shared is not None and self._allocator.owners(shared) > 1:
             own = self._allocator.take()
-            for copy, original in zip(self.pages.page(own), self.pages.page(shared), strict=True):
+            for copy, original in zip(self.store.page(own), self.store.page(shared), strict=True):
                 copy[:] = original
             sequence.table[held - 1] = own  # last, as a stream may be reading the table
             self._allocator.release(shared)
@@ -297,8 +272,8 @@ class KVCache:
         sequence.length += count
 
     def _shrink(self, sequence: Sequence, length: int, change: str) -> None:
-        if self._quantised:
-            tails.truncate(self.pages, sequence, length)
+        if self.formats.quantised:
+            tails.truncate(self.store, sequence, length)
         sequence.expire_step(change)
         for page in sequence.table[self._pages_for(length) : self._pages_for(sequence.length)].tolist():
             self._allocator.release(page)

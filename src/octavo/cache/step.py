@@ -17,16 +17,22 @@ if TYPE_CHECKING:
 class Sequence:
     """A cache's record of one sequence."""
 
-    def __init__(self, number: int, layers: int) -> None:
-        self.number = number
+    def __init__(self, number: int, layers: int, sealed_tokens: int) -> None:
+        self.number, self._sealed_tokens = number, sealed_tokens
         self.length = 0
         self.table = np.empty(0, np.int32)  # page numbers, with room to grow
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
-        self.tails: dict[int, Any] = {}  # in an int8 cache, the f16 form of each page that some layer has not filled
+        self.tails: dict[int, Any] = {}  # in a quantised cache; see tails.py
         self.batch: PackedBatch | None = None  # of the only step that can still be fresh
 
+    def tail_at(self, length: int) -> Any:
+        """The tail that was open when the sequence had this length, if one was."""
+        return self.tails.get(length // self._sealed_tokens) if self.tails else None
+
     def member(self, new_tokens: int) -> Member:
-        return Member(self.number, self.length, new_tokens, self.table, self.written)
+        tails = self.tail_at(self.length), self.tail_at(self.length - new_tokens)
+        on_host = [tail if isinstance(tail, np.ndarray) else None for tail in tails]
+        return Member(self.number, self.length, new_tokens, self.table, self.written, *on_host)
 
     def expire_step(self, change: str) -> None:
         if self.batch:

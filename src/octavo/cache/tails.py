@@ -1,41 +1,39 @@
-"""The open pages of an int8 cache.
+"""The open pages of a quantised cache.
 
-A page is quantised when it fills, in each layer as that is written. Until then its tokens are in a *tail*, in f16.
-A sequence keeps a page's tail until every layer has filled the page, and its step can no longer be written again.
+A store seals `sealed_tokens` together: it quantises them once they are all there, in each layer as that is written.
+Until then they are in a *tail*, in floats. A sequence keeps a tail until every layer has filled it, and its step can
+no longer be written again. Tails are numbered by their place in the sequence.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from octavo.cache.step import Sequence
 
-if TYPE_CHECKING:
-    from octavo.gpu.store import DeviceStore
 
-
-def extend(store: "DeviceStore", sequences: list[Sequence], lengths: list[int]) -> None:
-    kept = []
+def extend(store: Any, sequences: list[Sequence], lengths: list[int]) -> None:
+    kept, size = [], store.sealed_tokens
     for sequence, length in zip(sequences, lengths, strict=True):
-        filled, (column, over) = int(sequence.written.min()) // store.page_size, divmod(length, store.page_size)
+        filled, (last, over) = int(sequence.written.min()) // size, divmod(length, size)
         kept.append({number: tail for number, tail in sequence.tails.items() if number >= filled})
-        if over and column not in kept[-1]:
-            kept[-1][column] = store.new_tail()
+        if over and last not in kept[-1]:
+            kept[-1][last] = store.new_tail()
     for sequence, own in zip(sequences, kept, strict=True):
         sequence.tails = own
 
 
-def forked(store: "DeviceStore", parent: Sequence) -> dict[int, Any]:
-    column = parent.length // store.page_size
-    return {column: store.new_tail(parent.tails[column])} if column in parent.tails else {}
+def forked(store: Any, parent: Sequence) -> dict[int, Any]:
+    tail = parent.tail_at(parent.length)
+    return {} if tail is None else {parent.length // store.sealed_tokens: store.new_tail(tail)}
 
 
-def truncate(store: "DeviceStore", sequence: Sequence, length: int) -> None:
-    """Cutting into a full page opens it again, so its survivors will be quantised a second time."""
-    column, over = divmod(length, store.page_size)
-    kept = {number: tail for number, tail in sequence.tails.items() if number * store.page_size < length}
-    if over:
-        if column not in kept:
-            kept[column] = store.new_tail()
+def truncate(store: Any, sequence: Sequence, length: int) -> None:
+    """Cutting into sealed tokens whose tail has gone decodes them, so they will be quantised a second time."""
+    size = store.sealed_tokens
+    last, over = divmod(length, size)
+    kept = {number: tail for number, tail in sequence.tails.items() if number * size < length}
+    if over and last not in kept:
+        kept[last] = store.new_tail()
         for layer, written in enumerate(sequence.written.tolist()):
-            if written // store.page_size > column:
-                store.reopen(layer, int(sequence.table[column]), kept[column])
+            if written // size > last:
+                store.reopen(layer, sequence.table, length, kept[last])
     sequence.tails = kept

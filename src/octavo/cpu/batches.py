@@ -26,6 +26,13 @@ class Entry(Record):
     table: Int32s
     written: Int64s  # for each layer, how many leading tokens have keys and values; or null
     start: int  # the slots before its first token
+    # The rest may be null. In a quantised cache: the open sheet at the end, and the one that the new tokens start in.
+    tail: Bytes
+    earlier_tail: Bytes
+    choices: Bytes  # what sparse attention remembers of the sequence
+    # If only some pages are attended to, each head has a table of them, and knows their places in the whole table.
+    head_pages: int
+    columns: Int32s
 
 
 class Batch(Record):
@@ -97,9 +104,13 @@ class Member(NamedTuple):
     length: int
     tokens: int
     table: np.ndarray
-    written: np.ndarray
+    written: np.ndarray | None = None
+    tail: np.ndarray | None = None
+    earlier_tail: np.ndarray | None = None
+    choices: np.ndarray | None = None
 
     def unwritten(self, layer: int) -> UnwrittenTokens:
+        assert self.written is not None
         return UnwrittenTokens(
             f"sequence {self.number} has {self.length:,} tokens, "
             f"but only its first {self.written[layer]:,} have been written in layer {layer}"
@@ -116,8 +127,9 @@ class PackedBatch(AnyBatch):
 
     def fill(self, members: list[Member]) -> None:
         tokens, entries = 0, []
-        for _, length, count, table, written in members:
-            entries.append(Entry.pack(length, tokens, count, address_of(table), address_of(written), 0))
+        for _, length, count, *arrays in members:
+            table, written, *others = (0 if array is None else address_of(array) for array in arrays)
+            entries.append(Entry.pack(length, tokens, count, table, written, 0, *others, 0, 0))
             tokens += count
         packed = np.frombuffer(b"".join(entries), np.uint8)
         self._header[:] = address_of(packed), len(members), tokens, 0

@@ -14,9 +14,11 @@ from typing import Any
 
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Tile, View, fma, native, outlined, unrolled, where, zeros
-from octavo.cpu.simd.bytewise import ByteDot, repeated_word, store_rounded, widen_bytes
+from octavo.cpu.simd.bytewise import SMALLEST_SCALED, ByteDot, repeated_word, store_rounded, widen_bytes
 from octavo.cpu.simd.emit import target
 from octavo.cpu.simd.target import Target
+from octavo.cpu.simd.math import ROUNDER
+from octavo.cpu.simd.tile import stack
 from octavo.cpu.stripes import PANEL_COLUMNS, QUAD, STRIPE, fields_of, striping
 from octavo.formats import F16, F32, I32, Format, Quantised
 
@@ -26,7 +28,6 @@ LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
 _BLOCK_STRIPES = 4  # in a block of depth
 LEFT_ROW_BYTES = _BLOCK_STRIPES * LEFT_STRIPE_BYTES
 _ROWS_TOGETHER = 48  # whose sums and left stripes fit in the L1 cache
-_SMALLEST_SCALED = 1e-30  # a smaller number's reciprocal could overflow
 _SIGN_BITS = -0x7F7F7F80  # of four bytes
 
 
@@ -38,8 +39,8 @@ def store_left_stripes(destination: View, source: View, stripes: int) -> None:
     scale = largest * (1 / 127) + (numbers * 0.0).sum()  # NaN, if any number is not finite
     for stripe in range(stripes):
         own = destination.after(stripe * LEFT_STRIPE_BYTES)
-        rounded = store_rounded(own, numbers.row(stripe) * where(largest > _SMALLEST_SCALED, 127.0 / largest, 0.0))
-        halves = [Tile(rounded.parts, 2).row(half).sum() for half in range(2)]
+        rounded = store_rounded(own, numbers.row(stripe), where(largest > SMALLEST_SCALED, 127.0 / largest, 0.0))
+        halves = [Tile((rounded - ROUNDER).parts, 2).row(half).sum() for half in range(2)]
         for place, number in enumerate([1.0, halves[0] + halves[1], *halves]):
             own.after(STRIPE).cast(F32)[place] = scale * number
 
@@ -134,7 +135,7 @@ def _load_scales(stored: Quantised, block: View, stripe: View, column: Any, colu
         rows = [dot.spread(_load_factors(stored, stripe, group, column, columns, False)) for group in groups]
     else:
         rows = list(_load_halves(stored, block, column, columns))
-    return Tile([part for row in rows for part in row.parts], len(rows))
+    return stack(rows)
 
 
 @unrolled
@@ -151,8 +152,8 @@ def _add_tile(
         return held.row(quad) if held else repeated_word(left.at(row, quad * QUAD))
 
     for group in range(STRIPE // stored.group):
-        factors = partial(scales, group) if stored.factor_bits else None
-        products = dot.multiply(codes, words, shape.rows, range(group * quads, (group + 1) * quads), factors)
+        own, factors = range(group * quads, (group + 1) * quads), partial(scales, group) if stored.factor_bits else None
+        products = dot.multiply(codes, words, shape.rows, shape.columns, own, factors)
         for row in range(shape.rows):
             numbers, total = left.at(row, STRIPE).cast(F32), sums.row(row).load(shape.columns)
             if factors:

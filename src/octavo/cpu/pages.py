@@ -1,7 +1,8 @@
 """The layout of pages.
 
 A store is [layer][shelf][KV head][page][sheet]. A sheet holds up to 64 tokens as two panels: the keys, summed
-over their dimension with a column for each token, and then the values, summed over tokens.
+over their dimension with a column for each token, and then the values, summed over tokens. In a quantised store,
+a sequence's last sheet is in a *tail* until it fills: [layer][KV head][sheet], in floats.
 
 A shelf is as many pages as fit in a huge page, which is committed whole in any case. Within it, one head's
 part of consecutive pages is contiguous, and so reads faster.
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.cpu.batches import Entry
-from octavo.cpu.runtime.memory import HUGE_PAGE, address_of, reserve, round_up
+from octavo.cpu.codes import panel_bytes
+from octavo.cpu.runtime.memory import HUGE_PAGE, address_of, reserve, reserve_array, round_up
 from octavo.cpu.simd import GRANULE, Bytes, Record, View, native, unrolled
-from octavo.formats import U8, Format
+from octavo.formats import F16, U8, Coded, Format
 
 SHEET_TOKENS = 64
 MAX_HEAD_DIM = 1024  # bounded by a thread's scratch
+BODY, TAIL = range(2)  # the kinds of sheet
 
 
 class PageFormat(NamedTuple):
@@ -25,6 +28,21 @@ class PageFormat(NamedTuple):
     values: Format
     strided: bool = False  # kept in some other layout than sheets
     along: bool = False  # QK takes the form along the lanes
+
+    @property
+    def quantised(self) -> bool:
+        return isinstance(self.keys, Coded) or isinstance(self.values, Coded)
+
+    @property
+    def open(self) -> "PageFormat":
+        """That of a tail."""
+        keys, values = (F16 if isinstance(element, Coded) else element for element in self[:2])
+        return self._replace(keys=keys, values=values)
+
+    @property
+    def kinds(self) -> tuple["PageFormat", ...]:
+        """For `BODY` and, if there are tails, `TAIL`."""
+        return (self, self.open) if self.quantised else (self,)
 
 
 class Geometry(Record):
@@ -67,15 +85,11 @@ class Strided(Record):
 
 
 class Pages(Record):
-    """A page table's entry `n` means page `n` of `body`, and `~n` page `n` of `tails`.
-
-    Tails may have another format, for a sequence's last page while it fills. They need pages of whole sheets of 64.
-    Kernels take the formats as a constant: one `PageFormat`, or two if there are tails.
-    """
+    """Kernels take its `PageFormat` as a constant."""
 
     geometry: Geometry
     body: Store
-    tails: Store
+    tails: Store  # without data, which each sequence has for itself
     keys: Strided  # where the tokens are instead, if the format is `strided`
     values: Strided
 
@@ -93,76 +107,87 @@ def fits_sheets(page_size: int) -> bool:
     return page_size in (16, 32) or not page_size % SHEET_TOKENS
 
 
-def sheet_layout(
-    heads: int, key_dim: int, value_dim: int, page_size: int, sheet_tokens: int, formats: PageFormat
-) -> tuple[bytes, int, int]:
-    """A packed `Geometry`, the bytes of a sheet's keys, and those of the whole sheet."""
-    key_depth, value_width = round_up(key_dim, U8.interleave), round_up(value_dim, GRANULE)
-    key_bytes = sheet_tokens * key_depth * formats.keys.bytes
-    geometry = Geometry.pack(heads, key_dim, value_dim, key_depth, value_width, page_size, sheet_tokens)
-    return geometry, key_bytes, key_bytes + sheet_tokens * value_width * formats.values.bytes
+def stored_dims(key_dim: int, value_dim: int, formats: PageFormat) -> tuple[int, int]:
+    return round_up(key_dim, GRANULE if isinstance(formats.keys, Coded) else U8.interleave), round_up(
+        value_dim, GRANULE
+    )
 
 
-class PageStore:
-    """Memory for sheets, committed as it is written."""
-
-    def __init__(self, shape: StoreShape, formats: PageFormat) -> None:
-        self.shape, self.format, sheet_tokens = shape, formats, min(shape.page_size, SHEET_TOKENS)
-        layers, pages, heads, *_ = shape
-        self.geometry, key_bytes, sheet_bytes = sheet_layout(*shape[2:], sheet_tokens, formats)
-        head_bytes = shape.page_size // sheet_tokens * sheet_bytes
-        shelf_shift = max(1, min(pages, HUGE_PAGE // (heads * head_bytes))).bit_length() - 1
-        self.shelf_pages = 1 << shelf_shift
-        memory = reserve(round_up(pages, self.shelf_pages) * layers * heads * head_bytes)
-        self.memory = memory.reshape(layers, -1, heads, self.shelf_pages, head_bytes)
-        self.record = Store.pack(
-            address_of(memory), memory.size // layers, shelf_shift, head_bytes, sheet_bytes, key_bytes
-        )
+def sheet_sizes(key_depth: int, value_width: int, tokens: int, formats: PageFormat) -> tuple[int, int]:
+    """The bytes of a sheet, and of its keys."""
+    key_bytes = panel_bytes(formats.keys, key_depth, tokens)
+    return key_bytes + panel_bytes(formats.values, tokens, value_width), key_bytes
 
 
 class AnyPages:
     """What ops need of pages."""
 
     record: bytes  # a packed `Pages`
-    formats: tuple[PageFormat, ...]
+    formats: PageFormat
     page_count: int
     heads: int
     key_dim: int
     value_dim: int
     page_size: int
+    # If Octavo owns them, [page, layer]: a count of writes, by which an index knows that its summaries are stale.
+    versions: np.ndarray | None = None
 
-    def formats_for(self, group: int) -> tuple[PageFormat, ...]:
+    def formats_for(self, group: int) -> PageFormat:
         """For attention with this many query heads to a KV head."""
         return self.formats
 
-    def page(self, number: int) -> list[np.ndarray]:
-        """The bytes of one page in every layer, if Octavo owns them."""
-        raise NotImplementedError
-
 
 class SheetPages(AnyPages):
-    def __init__(self, body: PageStore, tails: PageStore | None = None) -> None:
-        self.body, self.tails = body, tails
-        _, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = body.shape
-        self.formats = (body.format, tails.format) if tails else (body.format,)
-        self.record = Pages.pack(body.geometry, body.record, (tails or body).record, b"", b"")
+    """Memory for sheets, committed as it is written."""
+
+    def __init__(self, shape: StoreShape, formats: PageFormat) -> None:
+        layers, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = shape
+        self.formats, self.sheet_tokens, heads = formats, min(shape.page_size, SHEET_TOKENS), shape.heads
+        self.key_depth, value_width = stored_dims(shape.key_dim, shape.value_dim, formats)
+        sizes = self.key_depth, value_width, self.sheet_tokens
+        sheet_bytes, self.key_bytes = sheet_sizes(*sizes, formats)
+        head_bytes = shape.page_size // self.sheet_tokens * sheet_bytes
+        shelf_shift = max(1, min(shape.pages, HUGE_PAGE // (heads * head_bytes))).bit_length() - 1
+        self.shelf_pages = 1 << shelf_shift
+        memory = reserve(round_up(shape.pages, self.shelf_pages) * layers * heads * head_bytes)
+        self.memory = memory.reshape(layers, -1, heads, self.shelf_pages, head_bytes)
+        self.versions = reserve_array((shape.pages, layers), np.dtype(np.int64))
+        open_bytes, open_key_bytes = sheet_sizes(*sizes, formats.open)
+        self.tail_shape = layers, heads, open_bytes
+        self.record = Pages.pack(
+            Geometry.pack(*shape[2:5], self.key_depth, value_width, shape.page_size, self.sheet_tokens),
+            Store.pack(address_of(memory), memory.size // layers, shelf_shift, head_bytes, sheet_bytes, self.key_bytes),
+            Store.pack(0, heads * open_bytes, 0, open_bytes, open_bytes, open_key_bytes),
+            *(b"", b""),
+        )
 
     def page(self, number: int) -> list[np.ndarray]:
-        shelf, place = divmod(number, self.body.shelf_pages)
-        return [self.body.memory[:, shelf, :, place]]
+        """The bytes of one page in every layer."""
+        shelf, place = divmod(number, self.shelf_pages)
+        return [self.memory[:, shelf, :, place]]
+
+
+@native
+def body_sheet(pages: Pages, entry: Entry, layer: int, head: int, position: int) -> View:
+    geometry, store = pages.geometry, pages.body
+    page = entry.table[position // geometry.page_size]
+    shelf = page >> store.shelf_shift
+    place = page + ((shelf * (geometry.heads - 1) + head) << store.shelf_shift)
+    offset = layer * store.layer_bytes + place * store.head_bytes
+    return store.data.after(offset + position % geometry.page_size // SHEET_TOKENS * store.sheet_bytes)
+
+
+@native
+def tail_sheet(pages: Pages, tail: View, layer: int, head: int) -> View:
+    return tail.after(layer * pages.tails.layer_bytes + head * pages.tails.head_bytes)
 
 
 @native
 def find_sheet(pages: Pages, entry: Entry, layer: int, head: int, position: int) -> tuple[int, View]:
-    """Which store holds a token (0 for the body), and the bytes of its sheet."""
-    geometry = pages.geometry
-    page = entry.table[position // geometry.page_size]
-    kind = 1 if page < 0 else 0
-    store, number = pages.body[kind], ~page if kind else page
-    shelf = number >> store.shelf_shift
-    place = number + ((shelf * (geometry.heads - 1) + head) << store.shelf_shift)
-    offset = layer * store.layer_bytes + place * store.head_bytes
-    return kind, store.data.after(offset + position % geometry.page_size // SHEET_TOKENS * store.sheet_bytes)
+    """The kind of sheet that holds a token, and its bytes."""
+    if not entry.tail.is_null and position >= entry.length & -pages.geometry.sheet_tokens:
+        return TAIL, tail_sheet(pages, entry.tail, layer, head)
+    return BODY, body_sheet(pages, entry, layer, head, position)
 
 
 @unrolled

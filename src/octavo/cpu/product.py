@@ -1,6 +1,7 @@
 """The tile product, which Linear, QK and PV all share.
 
-This file has the broadcast form, with a column in each lane. A `ColumnPanel` takes the form in along.py instead.
+This file has the broadcast form, with a column in each lane. A `ColumnPanel` takes the form in along.py instead,
+and a cache's codes that in ranged.py.
 Every sum runs from zero along the depth in order, so a result's bits do not depend on the tile's shape.
 """
 
@@ -9,11 +10,12 @@ from typing import Any
 
 from octavo.cpu.along import multiply_along, tile_columns
 from octavo.cpu.prefetching import prefetch, skip, start_streams
+from octavo.cpu.ranged import multiply_codes
 from octavo.cpu.simd import GRANULE, Tile, View, native, outlined, switch, unrolled, zeros
 from octavo.cpu.simd.dots import Dot
 from octavo.cpu.simd.emit import target
 from octavo.cpu.simd.scattered import ColumnPanel, RowPanel
-from octavo.formats import Format
+from octavo.formats import Coded, Format
 
 DEPTH_STEP = 2  # a product's depth is a multiple of this
 TILE_ROWS = 6  # at most; row counts that are multiples of this run fastest
@@ -51,7 +53,7 @@ def _most_rows() -> int:
 
 @unrolled
 def _step_bytes(columns: Any, stored: Format) -> Any:
-    return DEPTH_STEP * columns * stored.bytes
+    return columns * (DEPTH_STEP * int(stored.bits) // 8)
 
 
 @unrolled
@@ -87,6 +89,10 @@ def _multiply_rows(rows: int, out: View, left: View, panel: Any, steps: int, wid
         multiply_along(Shape(rows, tile_columns(rows, panel)), out, left, panel, steps * DEPTH_STEP, width, others[-1])
         return
     column, most = 0, sums_in_registers() // rows
+    if isinstance(panel.format, Coded):  # integer sums have no latency to hide, so narrow tiles do
+        for columns in (4 * GRANULE, GRANULE) if sums_in_registers() >= 4 * GRANULE * TILE_ROWS else (GRANULE,):
+            column = multiply_codes(Shape(rows, columns), out, left, panel, steps * DEPTH_STEP, column, width, *others)
+        return
     if most == 3 * GRANULE // 2 and not most % target().lanes:  # taken in twos, which leave whole granules
         stop = width - width % (2 * most)
         column = _multiply_tiles(Shape(rows, most), out, left, panel, steps, column, stop, *others)

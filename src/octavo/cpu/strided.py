@@ -9,13 +9,15 @@ from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SUMMED_RUNS
 from octavo.cpu.pages import (
     SHEET_TOKENS,
     AnyPages,
+    Geometry,
     PageFormat,
     Pages,
     Spacing,
     Store,
     StoreShape,
     Strided,
-    sheet_layout,
+    sheet_sizes,
+    stored_dims,
 )
 from octavo.cpu.rows import format_number
 from octavo.cpu.runtime.memory import address_of, reserve_array
@@ -63,26 +65,26 @@ def paged(array: np.ndarray, axes: str, are_keys: bool) -> Paged:
 
 @lru_cache(maxsize=256)
 def _sheet(heads: int, key_dim: int, value_dim: int, page_size: int, formats: PageFormat) -> tuple[bytes, bytes, bytes]:
-    geometry, key_bytes, sheet_bytes = sheet_layout(heads, key_dim, value_dim, page_size, SHEET_TOKENS, formats)
-    store = Store.pack(0, 0, 0, 0, sheet_bytes, key_bytes)
-    return geometry, store, store
+    dims = stored_dims(key_dim, value_dim, formats)
+    store = Store.pack(0, 0, 0, 0, *sheet_sizes(*dims, SHEET_TOKENS, formats))
+    return Geometry.pack(heads, key_dim, value_dim, *dims, page_size, SHEET_TOKENS), store, store
 
 
 class StridedPages(AnyPages):
     def __init__(self, keys: Paged, values: Paged) -> None:
         self.page_count, self.page_size, self.heads, self.key_dim, self.value_dim = *keys[1:5], values.dim
         self.parts: tuple[Paged, ...] = (keys, values)  # what a write fills
-        self.formats = (PageFormat(_FORMATS[keys.array.dtype], _FORMATS[values.array.dtype], strided=True),)
-        sheet = _sheet(self.heads, self.key_dim, self.value_dim, self.page_size, *self.formats)
+        self.formats = PageFormat(_FORMATS[keys.array.dtype], _FORMATS[values.array.dtype], strided=True)
+        sheet = _sheet(self.heads, self.key_dim, self.value_dim, self.page_size, self.formats)
         self.record = Pages.pack(*sheet, keys.record, values.record)
         self._keys_in_pieces = keys.in_pieces
 
-    def formats_for(self, group: int) -> tuple[PageFormat, ...]:
+    def formats_for(self, group: int) -> PageFormat:
         """With one query head a key, transposing keys would cost more than multiplying them.
 
         Prefill is slower along the lanes, but has to take the same form as decode to give the same bits.
         """
-        return (self.formats[0]._replace(along=True),) if group == 1 and self._keys_in_pieces else self.formats
+        return self.formats._replace(along=True) if group == 1 and self._keys_in_pieces else self.formats
 
 
 class RowPages(StridedPages):
@@ -99,6 +101,7 @@ class RowPages(StridedPages):
         values = keys[..., : shape.value_dim] if values_in_keys else rows(shape.value_dim, formats.values)
         super().__init__(paged(keys, "LPHND", are_keys=True), paged(values, "LPHND", are_keys=False))
         self.parts = self.parts[:1] if values_in_keys else self.parts
+        self.versions = reserve_array((shape.pages, shape.layers), np.dtype(np.int64))
 
     def page(self, number: int) -> list[np.ndarray]:
         return [part.array[:, number].view(np.uint8) for part in self.parts]

@@ -9,7 +9,7 @@ from octavo.cpu.rows import NO_ROWS, Rows, read_index, rows_of
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import check_launch
 from octavo.cpu.runtime.memory import address_of
-from octavo.cpu.simd import Bytes, Int32s, Int64s, Record, View, native, view_at
+from octavo.cpu.simd import Bytes, Int32s, Int64s, Record, View, native
 from octavo.formats import I32, I64
 
 _LENGTH, _START, _COUNT, _TOTAL, _PAGE = range(1, 6)
@@ -70,7 +70,7 @@ def gather_entries(job: Tables, item: int, scratch: View) -> int:
             return _complain(job, _START, sequence, start, length)
         if job.writing and count > length - start:
             return _complain(job, _COUNT, sequence, count, length - start)
-        entry.length, entry.tokens, entry.start, entry.written = length - start, count, start, view_at(0).cast(I64)
+        entry.length, entry.tokens, entry.start = length - start, count, start
         entry.table = job.copies.after(sequence * job.columns)
         stop_column = (length - 1) // job.page_size + 1 if start < length else 0
         for column in range(start // job.page_size, stop_column):
@@ -103,7 +103,7 @@ class TableBatch(AnyBatch):
         self.most_sequences = sequences = len(vectors[0])
         columns = 1 if table is None else table.shape[1]
         copies_at = _FINDING_BYTES + Batch.size + sequences * Entry.size
-        memory = np.empty(copies_at + sequences * columns * I32.bytes, np.uint8)
+        memory = np.zeros(copies_at + sequences * columns * I32.bytes, np.uint8)
         start = address_of(memory)
         self.address = start + _FINDING_BYTES
         job = Tables.pack(

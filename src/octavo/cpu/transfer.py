@@ -10,28 +10,34 @@ from octavo.cpu import slots
 from octavo.cpu.batches import AnyBatch, Batch, Entry, batch_fault, entry_of
 from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SUMMED_RUNS, fill_steps, pack
 from octavo.cpu.pages import (
+    BODY,
     MAX_HEAD_DIM,
     SHEET_TOKENS,
+    TAIL,
     AnyPages,
     PageFormat,
     Pages,
+    body_sheet,
     find_sheet,
     key_bytes,
     key_panel,
+    tail_sheet,
     value_bytes,
     value_panel,
 )
 from octavo.cpu.product import cell
-from octavo.cpu.rows import Rows, number_of, prefetch_row, rows_of, stored_row, write_row
+from octavo.cpu.rows import NO_ROWS, Rows, number_of, prefetch_row, rows_of, stored_row, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import Launch, check_launch, launch, threads_for
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of
-from octavo.cpu.simd import Bytes, Int64s, Record, View, native, switch
+from octavo.cpu.sealing import seal, unseal
+from octavo.cpu.simd import Bytes, Int64s, Record, View, native, unrolled
 from octavo.cpu.strided import Paged, StridedPages
 from octavo.formats import F32, I64
 
 _HEADS_TOGETHER = 8  # whose rows fit in the L2 cache
 _WORK_PER_ELEMENT = 16
+_OPEN_SHEET_AT = 1 << 20  # in the scratch, after what listing rows needs
 
 
 class Admission(Record):
@@ -41,6 +47,8 @@ class Admission(Record):
     writing: int
     page_size: int
     slots: Int64s  # to fill in, one for each row; or null
+    versions: Int64s  # of the first page in this layer; or null
+    layers: int
 
 
 class Transfer(Record):
@@ -49,6 +57,8 @@ class Transfer(Record):
     layer: int
     keys: Rows
     values: Rows
+    raw: int  # the rows hold codes, where the pages do
+    seals_open: int  # a sheet's codes are kept current while it is open too
 
 
 class Run(Record):
@@ -74,6 +84,9 @@ def admit(job: Admission, item: int, scratch: View) -> int:
         old = entry.length - entry.tokens
         if job.writing and not entry.written.is_null and entry.written[job.layer] >= old:  # else a gap remains
             entry.written[job.layer] = entry.length
+        if entry.tokens and not job.versions.is_null:
+            for column in range(old // job.page_size, (entry.length - 1) // job.page_size + 1):
+                job.versions[entry.table[column] * job.layers] += 1
         for token in range(0 if job.slots.is_null else entry.tokens):
             place = entry.start + old + token
             job.slots[entry.first_token + token] = (
@@ -103,8 +116,8 @@ def _store(formats: PageFormat, job: Transfer, run: Run, kind: int, sheet: View,
     keys, values = key_panel(pages, formats, sheet), value_panel(pages, formats, kind, sheet)
     # Stores wait for their cache lines as loads do, so each panel of a long run prefetches the next.
     long = 2 * count > geometry.sheet_tokens
-    next_sheet = find_sheet(pages, Entry.at(run.entry), job.layer, min(head + 1, geometry.heads - 1), run.position)[1]
-    own_values, next_keys = value_bytes(pages, kind, sheet), key_bytes(pages, kind, next_sheet)
+    next_sheet = body_sheet(pages, Entry.at(run.entry), job.layer, min(head + 1, geometry.heads - 1), run.position)
+    own_values, next_keys = value_bytes(pages, kind, sheet), key_bytes(pages, BODY, next_sheet)
 
     tokens, dims = _list_rows(job, job.keys, row, count, geometry.key_dim, geometry.key_depth, keys, scratch)
     pack(cell(keys, 0, slot), 0, dims, tokens, geometry.key_depth, count, SUMMED_RUNS, own_values if long else sheet)
@@ -131,7 +144,50 @@ def _load(formats: PageFormat, job: Transfer, run: Run, kind: int, sheet: View, 
 
 
 @native
-def _move_run(job: Transfer, run: Run, scratch: View, formats: tuple, move: Callable) -> None:
+def _write_floats(formats: PageFormat, job: Transfer, run: Run, head: int, scratch: View) -> None:
+    sheet = body_sheet(job.pages, Entry.at(run.entry), job.layer, head, run.position)
+    _store(formats, job, run, BODY, sheet, head, scratch)
+
+
+@native
+def _read_floats(formats: PageFormat, job: Transfer, run: Run, head: int, scratch: View) -> None:
+    sheet = body_sheet(job.pages, Entry.at(run.entry), job.layer, head, run.position)
+    _load(formats, job, run, BODY, sheet, head, scratch)
+
+
+@native
+def _write_codes(formats: PageFormat, job: Transfer, run: Run, head: int, scratch: View) -> None:
+    """Tokens always pass through the open form, so the codes do not depend on the chunks that they come in."""
+    pages, entry, opened = job.pages, Entry.at(run.entry), scratch.after(_OPEN_SHEET_AT)
+    fills = run.slot + run.tokens == pages.geometry.sheet_tokens
+    if run.slot or not fills:
+        opened = tail_sheet(pages, entry.earlier_tail if run.slot else entry.tail, job.layer, head)
+    _store(formats.open, job, run, TAIL, opened, head, scratch)
+    if fills or job.seals_open:
+        sheet = body_sheet(pages, entry, job.layer, head, run.position)
+        seal(formats, pages, sheet, opened, job.raw != 0, scratch.cast(F32))
+
+
+@native
+def _read_codes(formats: PageFormat, job: Transfer, run: Run, head: int, scratch: View) -> None:
+    kind, sheet = find_sheet(job.pages, Entry.at(run.entry), job.layer, head, run.position)
+    if kind == BODY:
+        unseal(formats, job.pages, scratch.after(_OPEN_SHEET_AT), sheet, job.raw != 0)
+    _load(formats.open, job, run, TAIL, scratch.after(_OPEN_SHEET_AT) if kind == BODY else sheet, head, scratch)
+
+
+@unrolled
+def _writer(formats: PageFormat) -> Callable:
+    return _write_codes if formats.quantised else _write_floats
+
+
+@unrolled
+def _reader(formats: PageFormat) -> Callable:
+    return _read_codes if formats.quantised else _read_floats
+
+
+@native
+def _move_run(job: Transfer, run: Run, scratch: View, formats: PageFormat, move: Callable) -> None:
     geometry = job.pages.geometry
     for first_head in range(0, geometry.heads, _HEADS_TOGETHER):
         heads = min(_HEADS_TOGETHER, geometry.heads - first_head)
@@ -140,12 +196,11 @@ def _move_run(job: Transfer, run: Run, scratch: View, formats: tuple, move: Call
                 prefetch_row(job.keys, run.first_row + token * geometry.heads + head, geometry.key_dim)
                 prefetch_row(job.values, run.first_row + token * geometry.heads + head, geometry.value_dim)
         for head in range(first_head, first_head + heads):
-            kind, sheet = find_sheet(job.pages, Entry.at(run.entry), job.layer, head, run.position)
-            switch(kind, formats, move, job, run, kind, sheet, head, scratch)
+            move(formats, job, run, head, scratch)
 
 
 @native
-def _each_sheet(job: Transfer, item: int, scratch: View, formats: tuple, move: Callable) -> None:
+def _each_sheet(job: Transfer, item: int, scratch: View, formats: PageFormat, move: Callable) -> None:
     """An item takes the runs that start among its share of the batch's tokens."""
     run, first, size = Run.at(scratch), item * SHEET_TOKENS, job.pages.geometry.sheet_tokens
     for sequence in range(Batch.at(job.batch).sequences):
@@ -160,36 +215,74 @@ def _each_sheet(job: Transfer, item: int, scratch: View, formats: tuple, move: C
 
 
 @Kernel
-def write_tokens(job: Transfer, item: int, scratch: View, formats: tuple) -> None:
-    _each_sheet(job, item, scratch, formats, _store)
+def write_tokens(job: Transfer, item: int, scratch: View, formats: PageFormat) -> None:
+    _each_sheet(job, item, scratch, formats, _writer(formats))
 
 
 @Kernel
-def read_tokens(job: Transfer, item: int, scratch: View, formats: tuple) -> None:
-    _each_sheet(job, item, scratch, formats, _load)
+def read_tokens(job: Transfer, item: int, scratch: View, formats: PageFormat) -> None:
+    _each_sheet(job, item, scratch, formats, _reader(formats))
+
+
+@Kernel
+def reopen_sheet(job: Transfer, head: int, scratch: View, formats: PageFormat) -> None:
+    pages, entry = job.pages, entry_of(job.batch, 0)
+    sheet = body_sheet(pages, entry, job.layer, head, entry.length)
+    unseal(formats, pages, tail_sheet(pages, entry.tail, job.layer, head), sheet, False)
 
 
 def admission(
-    batch: AnyBatch, layer: int, rows: int, writing: bool, page_size: int = 0, places: np.ndarray | None = None
+    batch: AnyBatch,
+    layer: int,
+    rows: int,
+    writing: bool,
+    page_size: int = 0,
+    places: np.ndarray | None = None,
+    versions: np.ndarray | None = None,
 ) -> list[Launch]:
-    job = Admission.pack(batch.address, layer, rows, writing, page_size, 0 if places is None else address_of(places))
-    return [*batch.launches, check_launch(admit.address(), job, (batch, places), partial(batch.explain, layer))]
+    counted = (0, 0) if versions is None else (address_of(versions) + layer * I64.bytes, versions.shape[1])
+    slots = 0 if places is None else address_of(places)
+    job, explain = (
+        Admission.pack(batch.address, layer, rows, writing, page_size, slots, *counted),
+        partial(batch.explain, layer),
+    )
+    return [*batch.launches, check_launch(admit.address(), job, (batch, places, versions), explain)]
 
 
 def strided_launches(
-    parts: Sequence[Paged], batch: AnyBatch, layer: int, arrays: Sequence[np.ndarray], writing: bool
+    parts: Sequence[Paged],
+    batch: AnyBatch,
+    layer: int,
+    arrays: Sequence[np.ndarray],
+    writing: bool,
+    versions: np.ndarray | None = None,
 ) -> list[Launch]:
     places = np.empty(math.prod(arrays[0].shape[:-2]), np.int64)
-    checks = admission(batch, layer, len(places), writing, parts[0].page_size, places)
+    checks = admission(batch, layer, len(places), writing, parts[0].page_size, places, versions)
     return checks + slots.move_launches(parts, layer, arrays, places, not writing)
 
 
-def launches(pages: AnyPages, batch: AnyBatch, layer: int, arrays: Sequence[np.ndarray], writing: bool) -> list[Launch]:
+def launches(
+    pages: AnyPages,
+    batch: AnyBatch,
+    layer: int,
+    arrays: Sequence[np.ndarray],
+    writing: bool,
+    raw: bool = False,
+    seals_open: bool = False,
+) -> list[Launch]:
     """Write the batch's new tokens from `arrays`, or read them into those: keys and values [..., heads, dim]."""
+    versions = pages.versions if writing else None
     if isinstance(pages, StridedPages):
-        return strided_launches(pages.parts, batch, layer, arrays, writing)
+        return strided_launches(pages.parts, batch, layer, arrays, writing, versions)
     (keys, values), rows = arrays, math.prod(arrays[0].shape[:-2])
-    job = Transfer.pack(pages.record, batch.address, layer, rows_of(keys), rows_of(values))
+    job = Transfer.pack(pages.record, batch.address, layer, rows_of(keys), rows_of(values), raw, seals_open)
     function, items = (write_tokens if writing else read_tokens).address(pages.formats), -(-rows // SHEET_TOKENS)
     moving = launch(function, job, (pages, batch, arrays), items, threads_for(keys.size * _WORK_PER_ELEMENT))
-    return [*admission(batch, layer, rows, writing), moving]
+    return [*admission(batch, layer, rows, writing, pages.page_size, None, versions), moving]
+
+
+def reopening(pages: AnyPages, batch: AnyBatch, layer: int) -> Launch:
+    """Decode into the tail of the batch's one sequence the sealed sheet at its length."""
+    job = Transfer.pack(pages.record, batch.address, layer, NO_ROWS, NO_ROWS, False, False)
+    return launch(reopen_sheet.address(pages.formats), job, (pages, batch), pages.heads, 1)

@@ -27,7 +27,7 @@ class Run(NamedTuple):
     stop: int
     row: int  # of the first, among the step's tokens
     page: int
-    tail: int  # the address of the page's open form, [layer, head, token, key and value]; unused if it comes whole
+    tail: int  # the address of the page's open form, [layer, head, token, key and value]; 0 if it comes whole
 
 
 @triton.jit
@@ -41,15 +41,14 @@ def _gather(
     DIM: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tuple:
-    """The page's tokens in f16, and which of them exist. If it stays open, the new ones join the others."""
+    """The page's tokens in f16, and which of them exist. If it has a tail, the new ones join the others."""
     kept, columns = tail + places[:, None] * (SHAPE.key_dim + SHAPE.value_dim) + dims[None, :], (dims < DIM)[None, :]
     is_old = (places < run.first)[:, None] & columns
     is_new = ((places >= run.first) & (places < run.stop))[:, None] & columns
     rows = (run.row - run.first + places) * SHAPE.heads + head
     tile = narrow(tl.load(cells(new, tl.maximum(rows, 0), dims), is_new, 0.0), tl.float16)
-    if run.stop < SHAPE.page_size:
-        tl.store(kept, tile, is_new)
-    else:
+    tl.store(kept, tile, is_new & (run.tail != 0))
+    if run.stop == SHAPE.page_size:
         tile = tl.where(is_old, tl.load(kept, is_old, 0.0), tile)
     return tile, is_old | is_new
 

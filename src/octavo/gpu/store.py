@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from octavo.devices import DeviceArray, torch_dtype
-from octavo.formats import INT8, Format
+from octavo.formats import INT8, Coded, Format
 from octavo.gpu import sealing, slots
 from octavo.gpu.attention.launches import Layer
 from octavo.gpu.launch import DeviceLaunch, Memo, allocate, run
@@ -23,6 +23,9 @@ class DeviceStore:
     def __init__(self, shape: Sequence[int], formats: Sequence[Format], values_in_keys: bool, device: str) -> None:
         layers, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = shape
         self.device, self.quantised = device, formats[0] is INT8
+        if any(isinstance(each, Coded) for each in formats) and tuple(formats) != (INT8, INT8):
+            raise ValueError("on a GPU, dtype must be 'int8' for both keys and values, or floats for both")
+        self.sealed_tokens = self.page_size * self.quantised
         if self.quantised and self.page_size > _MOST_INT8_PAGE_SIZE:
             raise ValueError(
                 f"page_size must be at most {_MOST_INT8_PAGE_SIZE} with dtype 'int8', not {self.page_size}"
@@ -64,9 +67,9 @@ class DeviceStore:
         tail = self._empty(self._tail_shape, torch.float16)
         return tail if original is None else tail.copy_(original)
 
-    def reopen(self, layer: int, page: int, tail: torch.Tensor) -> None:
-        """Decode a full page into `tail`."""
-        tokens = self.read(layer, np.array([page]), self.page_size, None)
+    def reopen(self, layer: int, table: np.ndarray, position: int, tail: torch.Tensor) -> None:
+        """Decode the full page that holds this position into `tail`."""
+        tokens = self.read(layer, table[position // self.page_size :], self.page_size, None)
         for half, part in zip(self._halves(tail[layer]), tokens, strict=True):
             half.copy_(part.tensor.transpose(0, 1))
 

@@ -49,11 +49,11 @@ def attention(
                 f"q has shape {queries.shape}, but must be [tokens, q_heads, head_dim] with {tokens} tokens"
             )
         if cache.place == CPU:
-            return attend(q, queries, cache.pages, layer, batch, options, (cache.backlog,))
+            return attend(q, queries, cache.store.pages, layer, batch, options, (cache.backlog,))
         from octavo.ops import on_gpu
 
         both = on_gpu.step_batch(cache.place, step.on_device(), batch)
-        return attend(q, queries, cache.pages.layers[layer], layer, both, options, (cache.backlog,))
+        return attend(q, queries, cache.store.layers[layer], layer, both, options, (cache.backlog,))
 
 
 def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array | None = None) -> tuple[Array, Array]:

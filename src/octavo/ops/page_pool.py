@@ -6,9 +6,9 @@ import numpy as np
 
 from octavo.arrays import whole_number
 from octavo.cpu import transfer
-from octavo.cpu.pages import MAX_HEAD_DIM, AnyPages, PageFormat, PageStore, SheetPages, StoreShape, fits_sheets
+from octavo.cpu.pages import MAX_HEAD_DIM, PageFormat, StoreShape
 from octavo.cpu.runtime.pool import run
-from octavo.cpu.strided import RowPages
+from octavo.cpu.store import HostStore
 from octavo.cpu.tables import TableBatch
 from octavo.execution.dispatch import submit
 from octavo.formats import Format
@@ -25,9 +25,7 @@ class PagePool:
         dim = whole_number(dim, "head_dim", 1, MAX_HEAD_DIM)
         shape, formats = StoreShape(layers, pages, heads, dim, dim, page_size), PageFormat(stored, stored)
         self._layers = layers
-        self._pages: AnyPages = (
-            SheetPages(PageStore(shape, formats)) if fits_sheets(page_size) else RowPages(shape, formats)
-        )
+        self._pages = HostStore(shape, formats).pages
 
     def check_layer(self, layer: int) -> int:
         return whole_number(layer, "layer", 0, self._layers - 1)

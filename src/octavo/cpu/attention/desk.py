@@ -12,7 +12,7 @@ from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import TILE_ROWS, cell, dot_for
 from octavo.cpu.rows import prefetch_row, read_number, read_row
 from octavo.cpu.runtime.memory import CACHE_LINE
-from octavo.cpu.simd import GRANULE, Bytes, Floats, Record, View, native, switch, unrolled
+from octavo.cpu.simd import GRANULE, Bytes, Floats, Record, View, native, unrolled
 from octavo.formats import F32, U8, Format
 
 BAND_ROWS = 8 * TILE_ROWS  # whose scores stay in the L1 cache between the two products
@@ -24,7 +24,7 @@ class Reader:
     """How to reach one layout of pages. Each function takes the call and the desk first."""
 
     begin: Callable[..., None]  # a piece
-    open_block: Callable[..., int]  # (start): the kind of page
+    open_block: Callable[..., None]  # (start)
     multiply_keys: Callable[..., None]  # (formats, band, queries, scores)
     upcoming: Callable[..., Any]  # (start): the bytes for the softmax and PV to prefetch
     multiply_values: Callable[..., None]  # (formats, band, weights, sums, upcoming)
@@ -52,17 +52,12 @@ class Desk(Record):
     scale: float  # that is still to be applied to scores when they are weighed
     query_stride: int  # in floats
     rows: Bytes  # a Row each, head after head
-    queries: Floats  # [row][kind of page], each packed for that kind's dot
+    queries: Floats  # packed for the keys' dot
     scores: Floats
     states: Floats  # of the span in hand
     totals: Floats
     spare: Floats  # room for a panel of values
     rest: Bytes  # for the reader
-
-
-@unrolled
-def _count(formats: tuple) -> int:
-    return len(formats)
 
 
 @native
@@ -100,10 +95,10 @@ def _pack_query(formats: PageFormat, query: View, count: int) -> None:
 
 
 @native
-def lay_out(call: Attention, unit: Unit, scratch: View, formats: tuple) -> Desk:
+def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> Desk:
     desk, geometry, options, rows = Desk.at(scratch), call.pages.geometry, call.options, unit.heads * unit.rows
     entry, query_floats = entry_of(call.batch, unit.sequence), round_up(geometry.key_dim, GRANULE)
-    desk.unit, desk.entry, desk.query_stride = unit.memory, entry.memory, _count(formats) * query_floats
+    desk.unit, desk.entry, desk.query_stride = unit.memory, entry.memory, query_floats
     desk.scale = 1.0 if options.biased else options.scale
     desk.fetches_alike = 1 if 2 * call.pages.body.key_bytes != call.pages.body.sheet_bytes else 0
     desk.rows = desk[1].memory
@@ -123,9 +118,8 @@ def lay_out(call: Attention, unit: Unit, scratch: View, formats: tuple) -> Desk:
         row.first_key, row.stop_key = visible_keys(call, entry, row.position)
         sloped = not options.slopes.data.is_null
         row.slope = read_number(options.slopes, unit.sequence * heads + head, desk.spare) if sloped else 0.0
-        for kind in range(_count(formats)):
-            query = desk.queries.after(number * desk.query_stride + kind * query_floats)
-            read_row(call.queries, row.index, 0, geometry.key_dim, query)
-            switch(kind, formats, _pack_query, query, query_floats)
+        query = desk.queries.after(number * query_floats)
+        read_row(call.queries, row.index, 0, geometry.key_dim, query)
+        _pack_query(formats, query, query_floats)
         clear(states_at(call, desk.totals).row(number))
     return desk

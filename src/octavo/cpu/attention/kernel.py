@@ -10,7 +10,7 @@ from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import dot_for
 from octavo.cpu.rows import prefetch_row, read_number
 from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.simd import GRANULE, View, native, outlined, switch, unrolled
+from octavo.cpu.simd import GRANULE, View, native, outlined, unrolled
 from octavo.cpu.simd.system import atomic_add
 
 
@@ -19,11 +19,6 @@ def _reader(formats: PageFormat) -> Reader:
     if formats.along:
         return strides.READER_ALONG
     return strides.READER if formats.strided else sheets.READER
-
-
-@unrolled
-def _first(formats: tuple) -> PageFormat:
-    return formats[0]
 
 
 @native
@@ -46,15 +41,14 @@ def _add_values(formats: PageFormat, call: Attention, desk: Desk, rows: Row, sco
 
 
 @native
-def _attend_band(formats: PageFormat, call: Attention, desk: Desk, kind: int, first: int, states: View) -> None:
+def _attend_band(formats: PageFormat, call: Attention, desk: Desk, first: int, states: View) -> None:
     """Add a block of keys to the states of the desk's band, which starts at row `first`.
 
     Memory never stands idle: both products prefetch, and so does the softmax between them. Every head's keys come
     before any values, so that what has been fetched ahead fits in the L2 cache.
     """
     band, head_rows, scores = desk.band, Unit.at(desk.unit).rows, desk.scores.with_stride(BLOCK)
-    first_head, queries = band.head, desk.queries.after(kind * (desk.query_stride // 2))
-    queries = overlay(queries, desk.query_stride, formats.keys)
+    first_head, queries = band.head, overlay(desk.queries, desk.query_stride, formats.keys)
     for number in range(band.heads):
         band.head, row = first_head + number, first + number * head_rows
         _reader(formats).multiply_keys(call, desk, formats, band, queries.row(row), scores.row(number * band.rows))
@@ -65,7 +59,14 @@ def _attend_band(formats: PageFormat, call: Attention, desk: Desk, kind: int, fi
 
 @outlined
 def _attend_span(
-    call: Attention, desk: Desk, formats: tuple, span: int, first_row: int, stop_row: int, states: View, careful: bool
+    call: Attention,
+    desk: Desk,
+    formats: PageFormat,
+    span: int,
+    first_row: int,
+    stop_row: int,
+    states: View,
+    careful: bool,
 ) -> None:
     """Fill some rows' states from one span of keys. `careful` takes one row, and keeps hidden values out of it."""
     rows, head_rows = Row.at(desk.rows), Unit.at(desk.unit).rows
@@ -82,8 +83,8 @@ def _attend_span(
         for first in range(low, high, BAND_ROWS):
             band.head, band.rows, band.start = head, min(BAND_ROWS, high - first), start
             band.stop = min(start + BLOCK, rows[first + band.rows - 1].stop_key)
-            kind = _reader(_first(formats)).open_block(call, desk, start)
-            switch(kind, formats, _attend_band, call, desk, kind, first, states)
+            _reader(formats).open_block(call, desk, start)
+            _attend_band(formats, call, desk, first, states)
     for number in range(first_row, stop_row):
         states[number, REFERENCE] *= desk.scale
 
@@ -117,12 +118,12 @@ def _finish_rows(call: Attention, desk: Desk, rows: int) -> None:
 
 
 @Kernel
-def attend(call: Attention, item: int, scratch: View, formats: tuple) -> None:
+def attend(call: Attention, item: int, scratch: View, formats: PageFormat) -> None:
     piece = Piece.at(call.plan.pieces)[item]
     unit = Unit.at(piece.unit)
     desk, rows = lay_out(call, unit, scratch, formats), unit.heads * unit.rows
     desk.stop_key = min(unit.stop_key, piece.stop_span * SPAN)
-    _reader(_first(formats)).begin(call, desk)
+    _reader(formats).begin(call, desk)
     totals = states_at(call, desk.totals)
     partials = states_at(call, unit.partials)
     first_span, stop_span = spans_of(unit)

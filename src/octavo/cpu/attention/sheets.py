@@ -1,11 +1,15 @@
 """A block's two products on Octavo's own sheets."""
 
+from typing import Any
+
 from octavo.cpu.attention.arguments import BLOCK, Attention, Unit
 from octavo.cpu.attention.desk import Band, Desk, Reader, round_up, without_hidden_tokens
 from octavo.cpu.batches import Entry
 from octavo.cpu.pages import PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
 from octavo.cpu.product import DEPTH_STEP, multiply
-from octavo.cpu.simd import GRANULE, View, native
+from octavo.cpu.ranged import round_left
+from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
+from octavo.formats import Coded
 
 
 @native
@@ -24,8 +28,19 @@ def _next_sheet(call: Attention, desk: Desk, position: int) -> tuple[int, View]:
 
 
 @native
-def _open_block(call: Attention, desk: Desk, start: int) -> int:
-    return _sheet(call, desk, start)[0]
+def _open_block(call: Attention, desk: Desk, start: int) -> None:
+    pass
+
+
+@unrolled
+def _score_sheet(
+    formats: PageFormat, call: Attention, desk: Desk, sheet: View, queries: View, scores: View, *rest: Any
+) -> None:
+    (width, upcoming), rows, depth = rest, desk.band.rows, call.pages.geometry.key_depth
+    keys = key_panel(call.pages, formats, sheet)
+    if isinstance(formats.keys, Coded):
+        queries, keys = round_left(queries, keys, rows, depth, False, desk.rest)
+    multiply(scores, queries, keys, rows, depth, width, False, upcoming)
 
 
 @native
@@ -33,14 +48,13 @@ def _multiply_keys(call: Attention, desk: Desk, formats: PageFormat, band: Band,
     pages, geometry = call.pages, call.pages.geometry
     for position in range(band.start, band.stop, geometry.sheet_tokens):
         kind, sheet = _sheet(call, desk, position)
-        keys, upcoming = key_panel(pages, formats, sheet), value_bytes(pages, kind, sheet)
+        upcoming = value_bytes(pages, kind, sheet)
         if desk.fetches_alike:
             next_kind, next_sheet = _next_sheet(call, desk, position)
             upcoming = key_bytes(pages, next_kind, next_sheet)
         width = round_up(min(geometry.sheet_tokens, band.stop - position), GRANULE)
-        multiply(
-            scores.after(position - band.start), queries, keys, band.rows, geometry.key_depth, width, False, upcoming
-        )
+        own = scores.after(position - band.start)
+        switch(kind, formats.kinds, _score_sheet, call, desk, sheet, queries, own, width, upcoming)
 
 
 @native
@@ -50,19 +64,41 @@ def _upcoming(call: Attention, desk: Desk, position: int) -> View:
 
 
 @native
+def _add_floats(
+    call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
+) -> None:
+    depth, width = round_up(tokens, DEPTH_STEP), call.pages.geometry.value_width
+    if desk.band.careful:
+        values = without_hidden_tokens(values, weights, depth, width, desk.spare)
+    multiply(sums, weights, values, desk.band.rows, depth, width, True, upcoming)
+
+
+@native
+def _add_codes(
+    call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
+) -> None:
+    geometry, rows = call.pages.geometry, desk.band.rows
+    left, codes = round_left(weights, values, rows, geometry.sheet_tokens, desk.band.careful != 0, desk.rest)
+    multiply(sums, left, codes, rows, geometry.sheet_tokens, geometry.value_width, True, upcoming)
+
+
+@unrolled
+def _add_sheet(formats: PageFormat, call: Attention, desk: Desk, kind: Any, sheet: View, *rest: Any) -> None:
+    add = _add_codes if isinstance(formats.values, Coded) else _add_floats
+    add(call, desk, value_panel(call.pages, formats, kind, sheet), *rest)
+
+
+@native
 def _multiply_values(
     call: Attention, desk: Desk, formats: PageFormat, band: Band, weights: View, sums: View, upcoming: View
 ) -> None:
-    geometry = call.pages.geometry
-    for position in range(band.start, band.stop, geometry.sheet_tokens):
+    size = call.pages.geometry.sheet_tokens
+    for position in range(band.start, band.stop, size):
         kind, sheet = _sheet(call, desk, position)
         if position > band.start:
             upcoming = _upcoming(call, desk, position)
-        values, left = value_panel(call.pages, formats, kind, sheet), weights.after(position - band.start)
-        depth = round_up(min(geometry.sheet_tokens, band.stop - position), DEPTH_STEP)
-        if band.careful:
-            values = without_hidden_tokens(values, left, depth, geometry.value_width, desk.spare)
-        multiply(sums, left, values, band.rows, depth, geometry.value_width, True, upcoming)
+        left, tokens = weights.after(position - band.start), min(size, band.stop - position)
+        switch(kind, formats.kinds, _add_sheet, call, desk, kind, sheet, left, sums, tokens, upcoming)
 
 
 READER = Reader(_begin, _open_block, _multiply_keys, _upcoming, _multiply_values)

@@ -106,7 +106,7 @@ def _fetch_now(call: Attention, desk: Desk, side: Side, source: Strided, start: 
 
 
 @native
-def _open_block(call: Attention, desk: Desk, start: int) -> int:
+def _open_block(call: Attention, desk: Desk, start: int) -> None:
     stage = Stage.at(desk.rest)
     if stage.located < 0:  # nothing has fetched a piece's first block
         _fetch_now(call, desk, stage.keys, call.pages.keys, start)
@@ -117,7 +117,6 @@ def _open_block(call: Attention, desk: Desk, start: int) -> int:
         ahead = min(start + BLOCK, desk.stop_key - 1)
         _locate(call, desk, stage.keys, call.pages.keys, start, ahead)
         _locate(call, desk, stage.values, call.pages.values, start, ahead if desk.fetches_alike else start)
-    return 0
 
 
 @native

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import Any, ClassVar
 
 from llvmlite import ir
 
 from octavo.cpu.simd.emit import INT8, INT16, INT32, builder, hold, target, unrolled
-from octavo.cpu.simd.tile import Tile, coerce, shuffle
+from octavo.cpu.simd.math import ROUNDER
+from octavo.cpu.simd.shuffles import concatenate
+from octavo.cpu.simd.tile import Tile, coerce, fma, shuffle, zeros
 from octavo.cpu.simd.view import View
 
-Factor = Callable[[], ir.Value] | None  # loaded at each use, as no register is free to keep it
+SMALLEST_SCALED = 1e-30  # a smaller number's reciprocal could overflow
+
+Codes = Callable[[int], Tile]  # a quad's, for every column
+Left = Callable[[int, int], Tile]  # a row's quad, in every lane
+Factors = Callable[[], Tile] | None  # loaded at each use, as no register is free to keep them
+Factor = Callable[[], ir.Value] | None
 
 
 def seen_as(element: ir.IntType, vector: ir.Value) -> ir.Value:
@@ -37,6 +45,7 @@ class ByteDot:
 
     rows: int = 6  # of a tile
     quads: int = 1  # that `add` takes
+    keeps_halves: ClassVar[bool] = False  # its sums are 16 bits wide until they are finished
 
     def spread(self, factors: Tile) -> Tile:
         """Integers from -128 to 127, in the form that `multiply` takes them."""
@@ -51,31 +60,45 @@ class ByteDot:
         """From whatever form `add` keeps them in, to a 32-bit sum in each lane. One of the two applies `factor`."""
         return builder().mul(sums, factor()) if factor else sums
 
-    def multiply(
-        self,
-        codes: Callable[[int], Tile],
-        left: Callable[[int, int], Tile],
-        rows: int,
-        quads: range,
-        factors: Callable[[], Tile] | None = None,
-    ) -> Tile:
-        """[rows, columns]: the sum over these quads of their codes times each row's four bytes, times the factors."""
-
-        def factor(vector: int) -> Factor:
-            return factors and (lambda: factors().parts[vector])
-
-        words, sums = ir.VectorType(INT32, target().lanes), dict[tuple[int, int], ir.Value]()
+    def accumulate(self, sums: Tile, codes: Codes, left: Left, quads: range, factors: Factors = None) -> Tile:
+        """Add to unfinished sums [rows, columns] the codes of these quads times each row's four bytes."""
+        parts, vectors = list(sums.parts), len(sums.parts) // sums.rows
         for first in quads[:: self.quads]:
             step = range(first, first + self.quads)
             rights = list(zip(*([seen_as(INT8, part) for part in codes(quad).parts] for quad in step), strict=True))
-            for row in range(rows):
+            for row in range(sums.rows):
                 lefts = [seen_as(INT8, left(row, quad).parts[0]) for quad in step]
                 for vector, own in enumerate(rights):
-                    so_far = sums.get((row, vector), ir.Constant(words, None))
-                    sums[row, vector] = self.add(so_far, own, lefts, factor(vector))
-                    if rows > 1:
-                        hold(sums[row, vector], *own)
-        return Tile([self.finish(total, factor(vector)) for (_, vector), total in sums.items()], rows)
+                    at = row * vectors + vector
+                    parts[at] = self.add(parts[at], own, lefts, _factor(factors, vector))
+                    if sums.rows > 1:
+                        hold(parts[at], *own)
+        return Tile([seen_as(INT32, part) for part in parts], sums.rows)
+
+    def multiply(self, codes: Codes, left: Left, rows: int, columns: int, quads: range, factors: Factors) -> Tile:
+        """The finished sums of these quads alone, times each column's factor."""
+        sums = self.accumulate(zeros(rows, columns).reinterpret(INT32), codes, left, quads, factors)
+        vectors = len(sums.parts) // rows
+        return Tile([self.finish(part, _factor(factors, at % vectors)) for at, part in enumerate(sums.parts)], rows)
+
+
+class WordDot(ByteDot):
+    """The same for lanes that hold two 16-bit numbers. Codes are not negative, and take no factor."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
+        code, left = (Tile([seen_as(INT32, vectors[0])]) for vectors in (codes, lefts))
+        low, high = (half.astype(INT16).astype(INT32) for half in (left, left >> 16))
+        return (Tile([sums]) + (code & 0xFFFF) * low + (code >> 16) * high).parts[0]
+
+
+def _factor(factors: Factors, vector: int) -> Factor:
+    return factors and (lambda: factors().parts[vector])
+
+
+def low_fields(words: Tile, bits: int, upper: int) -> Tile:
+    """The lower `bits` of each lane of twice as many or, if `upper`, the others."""
+    halves = words.map(partial(seen_as, INT16))
+    return (halves >> bits * upper & (0x0F0F if bits == 4 else 0xFF)).map(partial(seen_as, INT32))
 
 
 def repeated_word(memory: View) -> Tile:
@@ -90,8 +113,8 @@ def widen_bytes(memory: View, columns: int, signed: bool, shift: int = 0, mask: 
 
 
 @unrolled
-def store_rounded(memory: View, numbers: Tile) -> Tile:
-    """Store floats from -127 to 127 as the nearest signed bytes, and return those as floats."""
-    shifted = numbers + 1.5 * 2**23  # which leaves the whole number in the low bits
-    memory.store(shifted.reinterpret(INT32).astype(INT8))
-    return shifted - 1.5 * 2**23
+def store_rounded(memory: View, numbers: Tile, factor: Any, size: int = 1) -> Tile:
+    """Store `numbers * factor` as the nearest signed integers of `size` bytes, and return those plus `ROUNDER`."""
+    shifted = fma(numbers, factor, ROUNDER)
+    memory.write(Tile([concatenate(shifted.parts)]).reinterpret(INT32).astype(ir.IntType(8 * size)).parts[0])
+    return shifted

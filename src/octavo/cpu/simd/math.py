@@ -12,8 +12,8 @@ from octavo.cpu.simd.tile import Tile, fma, where
 
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Adding this rounds to a whole number, and leaves that number, biased as an exponent, in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, and leaves that number in the low bits
+_ROUNDER = ROUNDER + 127  # biased as an exponent
 _SMALLEST_EXPONENT = -87.0  # below it, exp would be subnormal
 _NEGLIGIBLE_POWER = -80
 

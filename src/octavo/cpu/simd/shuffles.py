@@ -1,6 +1,6 @@
 """Moving elements between lanes. The loads decode nothing, and take a view for each row that they read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -34,6 +34,18 @@ def load_interleaved(rows: Sequence[View], columns: int) -> ir.Value:
     """The rows' first elements together, then their second, and so on."""
     joined = concatenate([row.read(ir.VectorType(CODECS[row.format].stored, columns)) for row in rows])
     return shuffle(joined, joined, [row * columns + n for n in range(columns) for row in range(len(rows))])
+
+
+def reduce_rows(tile: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
+    """From four rows of one vector each, four lanes: each row's elements, combined."""
+    vectors, lanes = tile.parts, tile.kind.count
+    even = [start + n for start in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            combine(*(Tile([shuffle(*pair, [n + odd for n in even])]) for odd in (0, 1))).parts[0] for pair in pairs
+        ]
+    return Tile([shuffle(*vectors * 2, range(start, start + 4)) for start in range(0, lanes, 4)]).fold(combine)
 
 
 def sum_neighbours(tile: Tile, count: int) -> ir.Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import ByteDot, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, WordDot, seen_as
 from octavo.cpu.simd.dots import Dot
 from octavo.cpu.simd.emit import INT8, INT32
 from octavo.cpu.simd.tile import Tile, where
@@ -37,6 +37,9 @@ class Target:
     def byte_dot(self, largest: int | None, quads: int) -> ByteDot:
         """For sums over this many quads of codes from 0 to `largest` or, if that is None, of any signed bytes."""
         return ByteDot()
+
+    def word_dot(self) -> ByteDot:
+        return WordDot()
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         """Replace each byte, from 0 to 15, with that entry of the table."""

@@ -183,6 +183,10 @@ def lanewise(emit: Callable[..., ir.Value], *operands: Any) -> Tile:
     return Tile([emit(*parts) for parts in zip(*(tile.parts for tile in tiles), strict=True)], tiles[0].rows)
 
 
+def stack(rows: Sequence[Tile]) -> Tile:
+    return Tile([part for row in rows for part in row.parts], len(rows))
+
+
 def index(number: Any) -> ir.Value:
     return coerce(number, INT64)
 

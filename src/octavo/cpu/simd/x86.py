@@ -70,11 +70,13 @@ class _ThroughHalves(ByteDot):
 class Narrow(_ThroughHalves):
     """For codes so small that a whole group's sum fits in 16 bits."""
 
+    keeps_halves = True
+
     def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
         return builder().add(seen_as(INT16, sums), _pair_sums(codes[0], lefts[0]))
 
     def finish(self, sums: ir.Value, factor: Factor) -> ir.Value:
-        return _widen(sums, factor)
+        return _widen(seen_as(INT16, sums), factor)
 
 
 class Widening(_ThroughHalves):
@@ -100,6 +102,13 @@ class SignMoving(Widening):
         return super().add(sums, [builder().select(negative, negate(code), code)], [left], factor)
 
 
+class Words(ByteDot):
+    """LLVM fuses the two instructions where there is VNNI."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
+        return builder().add(sums, _widen(seen_as(INT16, codes[0]), lambda: lefts[0]))
+
+
 @dataclass(frozen=True)
 class X86(Target):
     register_class: str = "v"
@@ -116,6 +125,9 @@ class X86(Target):
         if largest is None:
             return SignMoving(rows=4)
         return Narrow() if 2 * 127 * largest * quads <= 0x7FFF else Widening(rows=4, quads=2)
+
+    def word_dot(self) -> ByteDot:
+        return Words()
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = byte_vector(list(table) * (self.lanes // 4))
