@@ -1,12 +1,13 @@
 """Octavo: LLM inference kernels for CPUs and GPUs, written in Python."""
 
 from octavo.cache.kv_cache import KVCache
+from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
 from octavo.engine.llm import LLM, Completion
 from octavo.errors import CacheFull, ModelError, OctavoError, StaleStep, UnknownSequence, UnwrittenTokens
 from octavo.execution.graph import Graph
 from octavo.execution.stream import Event, Stream
-from octavo.ops.attention import attention, merge_states
+from octavo.ops.attention import attention, attention_scores, merge_states
 from octavo.ops.experts import MoE, route
 from octavo.ops.layers import MLP, Linear
 from octavo.ops.paged import append_tokens, copy_pages, paged_attention, read_slots, write_slots
@@ -24,6 +25,7 @@ __all__ = [
     "MoE",
     "ModelError",
     "OctavoError",
+    "Sparse",
     "StaleStep",
     "Step",
     "Stream",
@@ -32,6 +34,7 @@ __all__ = [
     "add",
     "append_tokens",
     "attention",
+    "attention_scores",
     "copy_pages",
     "merge_states",
     "paged_attention",

@@ -7,6 +7,7 @@ import numpy as np
 
 from octavo.bench.timing import Call, Work
 from octavo.cache.kv_cache import KVCache
+from octavo.cache.sparse import Sparse
 from octavo.cpu.pages import SHEET_TOKENS, PageFormat, sheet_sizes
 from octavo.formats import F16, F32, Coded, Format, Quantised
 from octavo.ggml import take_apart
@@ -31,6 +32,7 @@ class AttentionCase:
     dim: int = 128
     narrower_values: int = 0  # their size, if it is not `dim`
     alibi: bool = False
+    sparse: Sparse | None = None
 
     @property
     def value_dim(self) -> int:
@@ -80,7 +82,8 @@ class AttentionCase:
             for layer in range(copies):
                 cache.write(layer, keys, values, step)
         out = np.empty((*q.shape[:2], self.value_dim), q.dtype)
-        return [partial(attention, q, cache, layer, step, alibi_slopes=self.slopes, out=out) for layer in range(copies)]
+        options = {"alibi_slopes": self.slopes, "sparse": self.sparse, "out": out}
+        return [partial(attention, q, cache, layer, step, **options) for layer in range(copies)]
 
 
 def random_matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np.ndarray:

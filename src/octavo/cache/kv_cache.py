@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from octavo.arrays import Array, as_operand, check_shape, like, same_elements, whole_number
+from octavo.arrays import REAL_DTYPES, Array, as_numpy, as_operand, check_shape, like, same_elements, whole_number
 from octavo.cache import tails
 from octavo.cache.allocator import PageAllocator
+from octavo.cache.retrieval import Retrieval, prior_from
+from octavo.cache.sparse import Sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cpu import transfer
 from octavo.cpu.batches import PackedBatch
@@ -78,7 +80,7 @@ class KVCache:
             raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
         self.place, self.formats = named_device(device), formats  # whose kernels serve it
         self.store = _allocate(shape, formats, self.values_in_keys, self.place)
-        self.backlog = Backlog()
+        self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
         self._allocator = PageAllocator(pages)
         self._sequences: dict[int, Sequence] = {}
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive
@@ -99,6 +101,11 @@ class KVCache:
         """The bytes of the pages in use, over all layers."""
         in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
         return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.store.page(0)) + in_tails
+
+    @property
+    def index_nbytes(self) -> int:
+        """The bytes that sparse decode takes for its summaries of the pages in use, once it has met them all."""
+        return (self._allocator.pages - self.free_pages) * self.retrieval.page_bytes
 
     def new_sequence(self) -> int:
         with LOCK:
@@ -141,6 +148,7 @@ class KVCache:
             # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
             lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
             mirror = None if out else self._mirror(sum(growth), len(members), sum(map(self._pages_for, lengths)))
+            self.retrieval.prepare(member.choices for member in members)
             if self.formats.quantised:
                 tails.extend(self.store, members, lengths)
             for sequence, count in zip(members, growth, strict=True):
@@ -197,7 +205,7 @@ class KVCache:
                 raise parent.member(0).unwritten(int(parent.written.argmin()))
             own_tails = tails.forked(self.store, parent)
             child = self._sequences[self.new_sequence()]
-            child.tails = own_tails
+            child.tails, child.choices.priors = own_tails, parent.choices.priors.copy()
             child.length, child.written[:] = parent.length, parent.length
             child.table = parent.table[: self._pages_for(parent.length)].copy()
             for page in child.table.tolist():
@@ -218,6 +226,39 @@ class KVCache:
             target = self._find(sequence)
             self._shrink(target, 0, "freed")
             del self._sequences[target.number]
+
+    def chosen_pages(self, layer: int, sequence: int) -> np.ndarray:
+        """The pages, counted from the sequence's start, that its last sparse call in this layer attended to.
+
+        Int32 [1, kv_heads or q_heads, pages], by that call's scope. Without such a call, one row of all its pages.
+        """
+        self.backlog.wait()
+        with LOCK:
+            layer, source = self.check_layer(layer), self._find(sequence)
+            chosen = source.choices.attended(layer, self.page_size)
+            return np.arange(self._pages_for(source.length), dtype=np.int32)[None] if chosen is None else chosen
+
+    def set_importance(self, layer: int, sequence: int, importance: Array, sparse: Sparse) -> None:
+        """Give the dynamic anchors and the shortlist of `sparse` each leading token's importance, [q_heads, tokens]."""
+        self.check_sparse(sparse)
+        weights, keys = as_numpy(importance, "importance", REAL_DTYPES), self.read(layer, sequence)[0]
+        if weights.ndim != 2 or not len(weights) or len(weights) % self.kv_heads or weights.shape[1] > len(keys):
+            raise ValueError(
+                f"importance has shape {weights.shape}, but must be [q_heads, tokens], "
+                f"with a multiple of {self.kv_heads} heads and at most {len(keys):,} tokens"
+            )
+        with LOCK:
+            self._find(sequence).choices.set_prior(layer, prior_from(weights, keys, self.page_size, sparse))
+
+    def check_sparse(self, sparse: Sparse) -> Sparse:
+        if not isinstance(sparse, Sparse):
+            raise TypeError(f"sparse must be an octavo.Sparse, not {type(sparse).__name__}")
+        self.require_cpu("sparse decode")
+        return sparse
+
+    def require_cpu(self, feature: str) -> None:
+        if self.place != CPU:
+            raise ValueError(f"{feature} runs only on the CPU, but the cache is on {self.place}")
 
     def check_layer(self, layer: int) -> int:
         return whole_number(layer, "layer", 0, self.layers - 1)
@@ -275,6 +316,8 @@ class KVCache:
         if self.formats.quantised:
             tails.truncate(self.store, sequence, length)
         sequence.expire_step(change)
+        if length < sequence.length:
+            sequence.choices.truncate(length // self.page_size)
         for page in sequence.table[self._pages_for(length) : self._pages_for(sequence.length)].tolist():
             self._allocator.release(page)
         sequence.length = length

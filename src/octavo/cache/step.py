@@ -7,6 +7,7 @@ import numpy as np
 
 from octavo.arrays import Array, like
 from octavo.cpu.batches import FORKED, STALE, Member, PackedBatch
+from octavo.cpu.retrieval.choices import Choices
 from octavo.devices import Operand
 from octavo.execution.dispatch import capturing, queuing
 
@@ -23,6 +24,7 @@ class Sequence:
         self.table = np.empty(0, np.int32)  # page numbers, with room to grow
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
         self.tails: dict[int, Any] = {}  # in a quantised cache; see tails.py
+        self.choices = Choices()
         self.batch: PackedBatch | None = None  # of the only step that can still be fresh
 
     def tail_at(self, length: int) -> Any:
@@ -32,7 +34,7 @@ class Sequence:
     def member(self, new_tokens: int) -> Member:
         tails = self.tail_at(self.length), self.tail_at(self.length - new_tokens)
         on_host = [tail if isinstance(tail, np.ndarray) else None for tail in tails]
-        return Member(self.number, self.length, new_tokens, self.table, self.written, *on_host)
+        return Member(self.number, self.length, new_tokens, self.table, self.written, *on_host, self.choices)
 
     def expire_step(self, change: str) -> None:
         if self.batch:

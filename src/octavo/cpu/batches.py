@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class AnyBatch:
     address: int  # of its `Batch`
     most_sequences: int
     launches: Sequence[Launch] = ()  # that fill it in, and must run first
+    choosers: int = 0  # if it has tables of chosen pages, how many for each sequence
 
     def explain(self, layer: int, status: int) -> Exception:
         return ValueError(f"mask's last axis is shorter than the keys of the batch's sequence {status // FAULTS}")
@@ -107,7 +108,7 @@ class Member(NamedTuple):
     written: np.ndarray | None = None
     tail: np.ndarray | None = None
     earlier_tail: np.ndarray | None = None
-    choices: np.ndarray | None = None
+    choices: Any = None  # its `Choices`
 
     def unwritten(self, layer: int) -> UnwrittenTokens:
         assert self.written is not None
@@ -127,7 +128,8 @@ class PackedBatch(AnyBatch):
 
     def fill(self, members: list[Member]) -> None:
         tokens, entries = 0, []
-        for _, length, count, *arrays in members:
+        for _, length, count, *arrays, choices in members:
+            arrays.append(choices and choices.holder)
             table, written, *others = (0 if array is None else address_of(array) for array in arrays)
             entries.append(Entry.pack(length, tokens, count, table, written, 0, *others, 0, 0))
             tokens += count

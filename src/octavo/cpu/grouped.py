@@ -16,8 +16,8 @@ from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Tile, View, fma, native, outlined, unrolled, where, zeros
 from octavo.cpu.simd.bytewise import SMALLEST_SCALED, ByteDot, repeated_word, store_rounded, widen_bytes
 from octavo.cpu.simd.emit import target
-from octavo.cpu.simd.target import Target
 from octavo.cpu.simd.math import ROUNDER
+from octavo.cpu.simd.target import Target
 from octavo.cpu.simd.tile import stack
 from octavo.cpu.stripes import PANEL_COLUMNS, QUAD, STRIPE, fields_of, striping
 from octavo.formats import F16, F32, I32, Format, Quantised

@@ -1,6 +1,6 @@
 """Attention's options, and what every form of it does with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,6 +37,8 @@ class Options(NamedTuple):
     query_offset: Any = 0
     return_lse: bool = False
     out: Array | None = None
+    narrow: Callable[[Any, Scoring], Any] | None = None  # from a batch on the CPU to that of its chosen pages
+    masses: tuple[Any, int] | None = None  # as the CPU's launches take them
 
 
 def _window(window: Any, causal: bool) -> tuple[int, int]:
@@ -97,7 +99,7 @@ def attend(
 
     `pages` and `batch` are an `AnyPages` and an `AnyBatch` on the CPU, and a `Layer` and a `Batch` on a GPU.
     """
-    scale, causal, window, softcap, slopes, sinks, mask, offset, return_lse, out = options
+    scale, causal, window, softcap, slopes, sinks, mask, offset, return_lse, out, narrow, masses = options
     rows, heads, device = queries.shape[:-1], queries.shape[-2], queries.device
     if queries.shape[-1] != pages.key_dim or not heads or heads % pages.heads:
         raise ValueError(
@@ -114,7 +116,9 @@ def attend(
     result, returned = output(out, q, (*rows, pages.value_dim), queries, (queries,), (*tables, *kept))
     lse = empty(rows, F32.dtype, device) if return_lse else None
     if device == CPU:
-        submit("attention", launches(queries, result, lse, pages, batch, layer, scoring), backlogs, out is None)
+        if narrow and scoring.left == UNBOUNDED and scoring.query_offset >= 0:
+            batch = narrow(batch, scoring)
+        submit("attention", launches(queries, result, lse, pages, batch, layer, scoring, masses), backlogs, out is None)
     else:
         from octavo.ops import on_gpu
 

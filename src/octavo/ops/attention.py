@@ -1,16 +1,22 @@
 """Attention over a KVCache, and merging its partial results."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output, whole_number
 from octavo.cache.kv_cache import KVCache
+from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step, batch_of
 from octavo.cpu.attention import merging
 from octavo.cpu.rowwise import MAX_COLUMNS
 from octavo.cpu.runtime.lock import LOCK
+from octavo.cpu.runtime.memory import round_up
+from octavo.cpu.simd import GRANULE
 from octavo.devices import CPU
-from octavo.execution.dispatch import submit, submit_to_device
+from octavo.execution.dispatch import eagerly, refuse_in_capture, submit, submit_to_device
 from octavo.formats import F32
 from octavo.ops.attending import Options, attend
 
@@ -29,6 +35,7 @@ def attention(
     sinks: Array | None = None,
     mask: Array | None = None,
     query_offset: int = 0,
+    sparse: Sparse | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
@@ -37,23 +44,56 @@ def attention(
     Returns [tokens, q_heads, value_dim] of the queries' dtype and, if `return_lse`, the float32 natural
     logarithm of each softmax's denominator, [tokens, q_heads]. docs/attention.md defines the options.
     """
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
-    queries, layer = as_operand(q, "q", cache.place), cache.check_layer(layer)
-    options = Options(scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset, return_lse, out)
+    queries, layer, narrow = _queries(q, cache), cache.check_layer(layer), None
+    if sparse is not None and layer >= cache.check_sparse(sparse).dense_layers:
+        narrow = partial(cache.retrieval.narrow, sparse, layer, queries)
+    options = Options(scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset, return_lse, out, narrow)
     cache.backlog.wait_if_eager()
     with LOCK:
-        batch, tokens = batch_of(step, cache.identity), step.rows_for(queries)
-        if queries.ndim != 3 or len(queries) != tokens:
-            raise ValueError(
-                f"q has shape {queries.shape}, but must be [tokens, q_heads, head_dim] with {tokens} tokens"
-            )
+        batch, queries = batch_of(step, cache.identity), _of_step(queries, step)
         if cache.place == CPU:
             return attend(q, queries, cache.store.pages, layer, batch, options, (cache.backlog,))
         from octavo.ops import on_gpu
 
         both = on_gpu.step_batch(cache.place, step.on_device(), batch)
         return attend(q, queries, cache.store.layers[layer], layer, both, options, (cache.backlog,))
+
+
+def attention_scores(q: Array, cache: KVCache, layer: int, step: Step, *, by: str = "page", **options: Any) -> Array:
+    """The exact softmax weights of the step's queries, summed over each sequence's queries and `by` "page" or "token".
+
+    Returns float32 [sequences, q_heads, pages or tokens], with zeros past a sequence's end. `options` are those of
+    `attention` that shape the scores.
+    """
+    if by not in ("page", "token"):
+        raise ValueError(f"by must be 'page' or 'token', not {by!r}")
+    if unknown := options.keys() - set(Options._fields[: Options._fields.index("return_lse")]):
+        raise TypeError(f"attention_scores has no option {min(unknown)!r}")
+    refuse_in_capture("attention_scores")
+    queries, bucket_keys = _queries(q, cache), cache.page_size if by == "page" else 1
+    cache.require_cpu("attention_scores")
+    cache.backlog.wait()
+    with LOCK, eagerly():
+        lengths = [member.length for member in batch_of(step, cache.identity).members]
+        buckets = -(-max(lengths, default=0) // bucket_keys)
+        masses = np.zeros((len(lengths), queries.shape[1], round_up(buckets, GRANULE)), np.float32)
+        shaping = Options(**options, return_lse=True, masses=(masses, bucket_keys))
+        attend(q, _of_step(queries, step), cache.store.pages, cache.check_layer(layer), step.batch, shaping)
+    return like(q, masses[..., :buckets])
+
+
+def _queries(q: Array, cache: KVCache) -> Any:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
+    if (queries := as_operand(q, "q", cache.place)).ndim != 3:
+        raise ValueError(f"q has shape {queries.shape}, but must be [tokens, q_heads, head_dim]")
+    return queries
+
+
+def _of_step(queries: Any, step: Step) -> Any:
+    if len(queries) != (tokens := step.rows_for(queries)):
+        raise ValueError(f"q has shape {queries.shape}, but must be [tokens, q_heads, head_dim] with {tokens} tokens")
+    return queries
 
 
 def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array | None = None) -> tuple[Array, Array]:

@@ -47,7 +47,9 @@ class Attention(Record):
     out: Rows
     lse: Floats
     tokens: int  # of the arrays; any beyond the batch's are padding
+    heads: int  # the KV heads or, if each query head has chosen its own pages, the query heads
     group: int
+    by_head: int  # heads may have tables of their own
     layer: int
     pages: Pages
     batch: Bytes
@@ -72,6 +74,13 @@ class Piece(Record):
     unit: Bytes
     first_span: int
     stop_span: int
+
+
+@native
+def original_key(call: Attention, entry: Entry, key: int) -> int:
+    """Where only some pages are attended to, keys are numbered as if there were no others. This undoes that."""
+    size = call.pages.geometry.page_size
+    return key if entry.columns.is_null else entry.columns[key // size] * size + key % size
 
 
 @native

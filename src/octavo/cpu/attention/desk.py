@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.cpu.attention.arguments import BLOCK, Attention, Unit, position_of, visible_keys
+from octavo.cpu.attention.arguments import BLOCK, Attention, Unit, original_key, position_of, visible_keys
 from octavo.cpu.attention.softmax import Row
 from octavo.cpu.attention.state import VALUES, clear
-from octavo.cpu.batches import entry_of
+from octavo.cpu.batches import Entry, entry_of
 from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import TILE_ROWS, cell, dot_for
-from octavo.cpu.rows import prefetch_row, read_number, read_row
+from octavo.cpu.rows import copy_bytes, prefetch_row, read_number, read_row
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Bytes, Floats, Record, View, native, unrolled
 from octavo.formats import F32, U8, Format
@@ -45,6 +45,8 @@ class Desk(Record):
     band: Band
     unit: Bytes
     entry: Bytes
+    own_entry: Entry  # with one head's table, if heads have their own
+    stored_head: int  # the unit's first
     stop_key: int  # of the piece
     # QK prefetches the block's values, and PV the next keys. But a product can fetch no more than its own panel,
     # so if their sizes differ each fetches the next block of its own kind.
@@ -98,6 +100,11 @@ def _pack_query(formats: PageFormat, query: View, count: int) -> None:
 def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> Desk:
     desk, geometry, options, rows = Desk.at(scratch), call.pages.geometry, call.options, unit.heads * unit.rows
     entry, query_floats = entry_of(call.batch, unit.sequence), round_up(geometry.key_dim, GRANULE)
+    if entry.head_pages:
+        copy_bytes(desk.own_entry.memory, entry.memory, Entry.size)
+        entry, skipped = desk.own_entry, unit.first_head * entry.head_pages
+        entry.table, entry.columns = entry.table.after(skipped), entry.columns.after(skipped)
+    desk.stored_head = unit.first_head * geometry.heads // call.heads
     desk.unit, desk.entry, desk.query_stride = unit.memory, entry.memory, query_floats
     desk.scale = 1.0 if options.biased else options.scale
     desk.fetches_alike = 1 if 2 * call.pages.body.key_bytes != call.pages.body.sheet_bytes else 0
@@ -108,7 +115,7 @@ def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> 
     desk.totals = states_at(call, desk.states).row(rows)
     desk.spare = states_at(call, desk.totals).row(rows)
     desk.rest = desk.spare.after(BLOCK * geometry.value_width).cast(U8)
-    heads = geometry.heads * call.group
+    heads = call.heads * call.group
     for number in range(rows):
         row, in_sequence = Row.at(desk.rows)[number], unit.first_row + number % unit.rows
         head = (unit.first_head + number // unit.rows) * call.group + in_sequence % call.group
@@ -116,6 +123,8 @@ def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> 
         prefetch_row(call.queries, row.index + TOKENS_AHEAD * heads, geometry.key_dim)
         row.position = position_of(call, entry, in_sequence)
         row.first_key, row.stop_key = visible_keys(call, entry, row.position)
+        if not entry.columns.is_null and entry.length:
+            row.position += original_key(call, entry, entry.length - 1) - (entry.length - 1)
         sloped = not options.slopes.data.is_null
         row.slope = read_number(options.slopes, unit.sequence * heads + head, desk.spare) if sloped else 0.0
         query = desk.queries.after(number * query_floats)

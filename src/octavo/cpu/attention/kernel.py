@@ -1,7 +1,7 @@
 """Attention's second launch: each item attends one piece, and the last piece of a unit writes its rows."""
 
 from octavo.cpu.attention import sheets, strides
-from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, spans_of
+from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, spans_of
 from octavo.cpu.attention.desk import BAND_ROWS, TOKENS_AHEAD, Desk, Reader, lay_out, overlay, states_at
 from octavo.cpu.attention.softmax import PREFETCHED_BYTES, Row, bias, hide_outside, weigh
 from octavo.cpu.attention.state import REFERENCE, VALUES, clear, finish, merge, set_logit
@@ -15,24 +15,34 @@ from octavo.cpu.simd.system import atomic_add
 
 
 @unrolled
-def _reader(formats: PageFormat) -> Reader:
+def reader_of(formats: PageFormat) -> Reader:
     if formats.along:
         return strides.READER_ALONG
     return strides.READER if formats.strided else sheets.READER
 
 
 @native
+def finish_scores(call: Attention, desk: Desk, row: Row, scores: View) -> None:
+    """Bias and mask a row's scores for the block in hand."""
+    start = desk.band.start
+    if call.options.biased:
+        entry, stop = Entry.at(desk.entry), min(start + BLOCK, row.stop_key)
+        run = BLOCK if entry.columns.is_null else min(BLOCK, call.pages.geometry.page_size)
+        for key in range(start, stop, run):
+            original, count = original_key(call, entry, key), min(run, stop - key)
+            bias(call.options, row, original, count, entry.start, scores.after(key - start), desk.spare)
+    if row.first_key > start or row.stop_key < start + BLOCK:
+        hide_outside(scores, row.first_key - start, row.stop_key - start)
+
+
+@native
 def _add_values(formats: PageFormat, call: Attention, desk: Desk, rows: Row, scores: View, states: View) -> None:
     """From the scores of the head in hand to its states."""
-    start, count, reader = desk.band.start, desk.band.rows, _reader(formats)
+    start, count, reader = desk.band.start, desk.band.rows, reader_of(formats)
     weights, ahead = overlay(scores, BLOCK, formats.values), reader.upcoming(call, desk, start)
     fetched = min(count * PREFETCHED_BYTES, ahead.stride // 2)
     for number in range(count):
-        row = rows[number]
-        if call.options.biased:
-            bias(call.options, row, start, Entry.at(desk.entry).start, scores.row(number), desk.spare)
-        if row.first_key > start or row.stop_key < start + BLOCK:
-            hide_outside(scores.row(number), row.first_key - start, row.stop_key - start)
+        finish_scores(call, desk, rows[number], scores.row(number))
         dot, upcoming = dot_for(formats.values), ahead.after(min(number * PREFETCHED_BYTES, fetched))
         weigh(dot, scores.row(number), weights.row(number), states.row(number), desk.scale, upcoming)
 
@@ -51,7 +61,7 @@ def _attend_band(formats: PageFormat, call: Attention, desk: Desk, first: int, s
     first_head, queries = band.head, overlay(desk.queries, desk.query_stride, formats.keys)
     for number in range(band.heads):
         band.head, row = first_head + number, first + number * head_rows
-        _reader(formats).multiply_keys(call, desk, formats, band, queries.row(row), scores.row(number * band.rows))
+        reader_of(formats).multiply_keys(call, desk, formats, band, queries.row(row), scores.row(number * band.rows))
     for number in range(band.heads):
         band.head, row = first_head + number, first + number * head_rows
         _add_values(formats, call, desk, Row.at(desk.rows)[row], scores.row(number * band.rows), states.row(row))
@@ -83,7 +93,7 @@ def _attend_span(
         for first in range(low, high, BAND_ROWS):
             band.head, band.rows, band.start = head, min(BAND_ROWS, high - first), start
             band.stop = min(start + BLOCK, rows[first + band.rows - 1].stop_key)
-            _reader(formats).open_block(call, desk, start)
+            reader_of(formats).open_block(call, desk, start)
             _attend_band(formats, call, desk, first, states)
     for number in range(first_row, stop_row):
         states[number, REFERENCE] *= desk.scale
@@ -109,10 +119,10 @@ def _finish_rows(call: Attention, desk: Desk, rows: int) -> None:
     geometry, sinks, sink = call.pages.geometry, call.options.sinks, states_at(call, desk.states)
     for number in range(rows):
         index, total = Row.at(desk.rows)[number].index, states_at(call, desk.totals).row(number)
-        prefetch_row(call.out, index + TOKENS_AHEAD * geometry.heads * call.group, geometry.value_dim)
+        prefetch_row(call.out, index + TOKENS_AHEAD * call.heads * call.group, geometry.value_dim)
         if not sinks.data.is_null:
             clear(sink)
-            set_logit(sink, read_number(sinks, index % (geometry.heads * call.group), desk.spare))
+            set_logit(sink, read_number(sinks, index % (call.heads * call.group), desk.spare))
             merge(total, sink)
         finish(total, call.out, call.lse, index, geometry.value_dim)
 
@@ -123,7 +133,7 @@ def attend(call: Attention, item: int, scratch: View, formats: PageFormat) -> No
     unit = Unit.at(piece.unit)
     desk, rows = lay_out(call, unit, scratch, formats), unit.heads * unit.rows
     desk.stop_key = min(unit.stop_key, piece.stop_span * SPAN)
-    _reader(formats).begin(call, desk)
+    reader_of(formats).begin(call, desk)
     totals = states_at(call, desk.totals)
     partials = states_at(call, unit.partials)
     first_span, stop_span = spans_of(unit)

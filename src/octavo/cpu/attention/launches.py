@@ -8,6 +8,7 @@ import numpy as np
 from octavo.cpu.attention.arguments import MOST_UNIT_ROWS, Attention, Options, Piece, Plan, Unit
 from octavo.cpu.attention.desk import BAND_ROWS
 from octavo.cpu.attention.kernel import attend
+from octavo.cpu.attention.masses import masses_launch
 from octavo.cpu.attention.plan import plan_attention
 from octavo.cpu.batches import AnyBatch
 from octavo.cpu.pages import AnyPages
@@ -56,9 +57,12 @@ def launches(
     batch: AnyBatch,
     layer: int,
     scoring: Scoring,
+    masses: tuple[np.ndarray, int] | None = None,
 ) -> list[Launch]:
+    """`masses` is an array for the sums of the softmax's weights, and how many keys share each."""
     heads, rows, threads = queries.shape[-2], queries.size // pages.key_dim, thread_count()
-    unit_rows, pieces_at, partials_at = _plan_offsets(rows, batch.most_sequences * pages.heads, threads)
+    unit_heads = max(pages.heads, batch.choosers)
+    unit_rows, pieces_at, partials_at = _plan_offsets(rows, batch.most_sequences * unit_heads, threads)
     space = workspace(partials_at + _PARTIAL_BYTES)
     start = space.address
     plan = Plan.pack(
@@ -77,12 +81,13 @@ def launches(
         options = _pack_options(scoring, queries.shape[:-1], batch.most_sequences)
     lse_address = 0 if lse is None else address_of(lse)
     call = Attention.pack(
-        *(rows_of(queries), rows_of(out), lse_address, rows // heads, heads // pages.heads),
-        *(layer, pages.record, batch.address, options, plan),
+        *(rows_of(queries), rows_of(out), lse_address, rows // heads, unit_heads, heads // unit_heads),
+        *(batch.choosers > 1, layer, pages.record, batch.address, options, plan),
     )
     arrays = queries, out, lse, pages, batch, scoring, space
     return [
         *batch.launches,
         check_launch(plan_attention.address(), call, arrays, partial(batch.explain, layer)),
         planned_launch(attend.address(pages.formats_for(heads // pages.heads)), call, arrays, start),
+        *([masses_launch(call, pages, *masses)] if masses else []),
     ]

@@ -42,7 +42,9 @@ def _has_short_runs(spacing: Spacing, dim: int, page_size: int) -> bool:
 def _heads_together(call: Attention) -> int:
     """Several where that makes for longer reads, while it leaves every thread work."""
     pages, geometry = call.pages, call.pages.geometry
-    if pages.keys.data.is_null or not _has_short_runs(pages.keys.spacing, geometry.key_dim, geometry.page_size):
+    if call.by_head or pages.keys.data.is_null:
+        return 1
+    if not _has_short_runs(pages.keys.spacing, geometry.key_dim, geometry.page_size):
         return 1
     if not _has_short_runs(pages.values.spacing, geometry.value_dim, geometry.page_size):
         return 1
@@ -55,7 +57,7 @@ def _heads_together(call: Attention) -> int:
 
 @native
 def _list_units(call: Attention) -> int:
-    count, unit_rows, together, heads = 0, call.plan.unit_rows, _heads_together(call), call.pages.geometry.heads
+    count, unit_rows, together, heads = 0, call.plan.unit_rows, _heads_together(call), call.heads
     for sequence in range(Batch.at(call.batch).sequences):
         entry = entry_of(call.batch, sequence)
         rows = entry.tokens * call.group
@@ -100,7 +102,7 @@ def _cut_pieces(call: Attention, units: int, remaining: int, threads: int) -> in
 @native
 def _fill_padding(call: Attention, scratch: View) -> None:
     geometry = call.pages.geometry
-    empty, heads = scratch.cast(F32).with_stride(VALUES + geometry.value_width), geometry.heads * call.group
+    empty, heads = scratch.cast(F32).with_stride(VALUES + geometry.value_width), call.heads * call.group
     clear(empty)
     for index in range(Batch.at(call.batch).tokens * heads, call.tokens * heads):
         finish(empty, call.out, call.lse, index, geometry.value_dim)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from octavo.cpu.attention.arguments import BLOCK, Attention, Unit
+from octavo.cpu.attention.arguments import BLOCK, Attention
 from octavo.cpu.attention.desk import Band, Desk, Reader, round_up, without_hidden_tokens
 from octavo.cpu.batches import Entry
 from octavo.cpu.pages import PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
@@ -19,7 +19,7 @@ def _begin(call: Attention, desk: Desk) -> None:
 
 @native
 def _sheet(call: Attention, desk: Desk, position: int) -> tuple[int, View]:
-    return find_sheet(call.pages, Entry.at(desk.entry), call.layer, Unit.at(desk.unit).first_head, position)
+    return find_sheet(call.pages, Entry.at(desk.entry), call.layer, desk.stored_head, position)
 
 
 @native

@@ -22,12 +22,12 @@ class Row(Record):
 
 
 @outlined
-def bias(options: Options, row: Row, start: int, padding: int, scores: View, spare: View) -> None:
-    """Scale, cap, slope and mask the scores of the keys from `start` on. The mask has `padding` columns first."""
+def bias(options: Options, row: Row, start: int, count: int, padding: int, scores: View, spare: View) -> None:
+    """Scale, cap, slope and mask the scores of `count` keys from `start` on. The mask has `padding` columns first."""
     masked = not options.mask.data.is_null
     if masked:
-        read_row(options.mask, row.index, padding + start, min(BLOCK, row.stop_key - start), spare)
-    for column in range(0, BLOCK, GRANULE):
+        read_row(options.mask, row.index, padding + start, count, spare)
+    for column in range(0, count, GRANULE):
         logits = scores.after(column).load(GRANULE) * options.scale
         if options.softcap:
             logits = tanh(logits * (1.0 / options.softcap)) * options.softcap

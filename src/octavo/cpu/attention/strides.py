@@ -74,7 +74,7 @@ def _list_tokens(
     """The addresses of a block's tokens, less `drift` for each token before. The piece's last token pads them."""
     entry, spacing, page_size = Entry.at(desk.entry), source.spacing, call.pages.geometry.page_size
     origin = source.data.address + call.layer * spacing.layer_stride
-    origin += Unit.at(desk.unit).first_head * spacing.head_stride
+    origin += desk.stored_head * spacing.head_stride
     count, done, steps = min(BLOCK, desk.stop_key - start), 0, iota(GRANULE).to_offsets() * (stride - drift)
     column, place = (entry.start + start) // page_size, (entry.start + start) % page_size
     while done < count:

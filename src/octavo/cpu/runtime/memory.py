@@ -29,7 +29,7 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def reserve(size: int) -> np.ndarray:
+def reserve(size: int, huge_pages: bool = True) -> np.ndarray:
     """`size` zero bytes, which take no memory until they are written."""
     try:
         mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
@@ -39,7 +39,7 @@ def reserve(size: int) -> np.ndarray:
     start = -address_of(memory) % HUGE_PAGE
     if size >= HUGE_PAGE and sys.platform == "linux":
         with suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE, start, size - size % HUGE_PAGE)
     return memory[start : start + size]
 
 
@@ -77,13 +77,15 @@ class Workspace:
         self.size, self.address = size, address_of(self.memory)
 
 
-_workspace = Workspace(0)
+_workspaces: dict[str, Workspace] = {}
 
 
-def workspace(size: int) -> Workspace:
-    """At least `size` bytes with arbitrary contents. A launch that uses them must keep the result alive."""
-    global _workspace
-    current = _workspace
-    if current.size < size:
-        current = _workspace = Workspace(round_up(max(size, 2 * current.size), HUGE_PAGE))
+def workspace(size: int, purpose: str = "") -> Workspace:
+    """At least `size` bytes with arbitrary contents. A launch that uses them must keep the result alive.
+
+    An op that needs two at once gives them different purposes.
+    """
+    current = _workspaces.get(purpose)
+    if current is None or current.size < size:
+        current = _workspaces[purpose] = Workspace(round_up(max(size, 2 * current.size if current else 0), HUGE_PAGE))
     return current

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.cpu.simd.emit import FLOAT, INT32, intrinsic, unrolled
-from octavo.cpu.simd.tile import Tile, fma, where
+from octavo.cpu.simd.tile import Tile, fma, maximum, where
 
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -61,6 +61,19 @@ def softmax_weight(x: Any, scale: Any) -> Any:
     fraction = fma(x, rate, _ROUNDER - shifted)
     weight = _power_of_two(shifted) * _polynomial(fraction, [c * math.log(2) ** n for n, c in enumerate(_EXP)])
     return where(shifted < _ROUNDER + _NEGLIGIBLE_POWER, 0.0, weight)
+
+
+@unrolled
+def rough_exp(x: Any, top: Any) -> Any:
+    """exp(x - top) to within 7%, for x up to `top`: a float's bits rise almost as its logarithm does."""
+    shifted = fma(maximum(x - top, _SMALLEST_EXPONENT / 2), 256 / math.log(2), ROUNDER + 127 * 256)
+    return (shifted.reinterpret(INT32) << 15).reinterpret(FLOAT)
+
+
+@unrolled
+def rough_log(x: Any) -> Any:
+    """Its inverse."""
+    return fma(x.reinterpret(INT32).to_floats(), math.log(2) / 2**23, -127 * math.log(2))
 
 
 @unrolled

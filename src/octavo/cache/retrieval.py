@@ -1,0 +1,58 @@
+"""A cache's part in sparse decode: its indices of pages, and room for its sequences' choices."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from octavo.cache.sparse import Sparse
+from octavo.cpu.batches import PackedBatch
+from octavo.cpu.retrieval.choices import Choices, Prior, dynamic_anchors
+from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex
+from octavo.cpu.store import HostStore
+from octavo.scoring import Scoring
+
+
+class Retrieval:
+    """It costs nothing until the first sparse call."""
+
+    def __init__(self, store: HostStore) -> None:
+        self._store, self._indices, self._most_choosers = store, dict[tuple, PageIndex](), 0
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(index.page_bytes for index in self._indices.values())
+
+    def prepare(self, members: Iterable[Choices]) -> None:
+        """A graph may replay a sparse call on any sequence that is extended."""
+        for choices in members if self._most_choosers else ():
+            choices.make_room(self._store.shape.layers, self._most_choosers * self._store.shape.pages)
+
+    def narrow(
+        self, sparse: Sparse, layer: int, queries: np.ndarray, batch: PackedBatch, scoring: Scoring
+    ) -> NarrowedBatch:
+        pages, choosers = self._store.pages, sparse.choosers(self._store.shape.heads, queries.shape[1])
+        self._most_choosers = max(self._most_choosers, choosers)
+        self.prepare(member.choices for member in batch.members)
+        if (kind := (sparse.anchor, sparse.anchor_keys, sparse.candidates > 1)) not in self._indices:
+            self._indices[kind] = PageIndex(pages, *kind)
+        rules = sparse.rules(layer, pages.page_size, choosers)
+        return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], rules, pages.page_count)
+
+
+def prior_from(importance: np.ndarray, keys: np.ndarray, page_size: int, sparse: Sparse) -> Prior:
+    """`importance` is [query heads, tokens], and `keys` [tokens, KV heads, dim]."""
+    heads, pages = len(importance), importance.shape[1] // page_size
+    by_page, prior = (
+        importance[:, : pages * page_size].T.reshape(pages, page_size, heads).astype(np.float32),
+        Prior(pages),
+    )
+    if sparse.anchor == "dynamic":
+        paged = keys[: pages * page_size].reshape(pages, page_size, *keys.shape[1:])
+        anchors = dynamic_anchors(paged, by_page, sparse.anchor_keys)
+        prior = prior._replace(anchor_rows=np.arange(pages, dtype=np.int32), anchors=anchors)
+    if sparse.shortlist is not None:
+        choosers = sparse.choosers(keys.shape[1], heads)
+        totals = by_page.sum(1).reshape(pages, choosers, heads // choosers).sum(2)
+        ranks = np.argsort(-totals, 0, kind="stable").argsort(0)
+        prior = prior._replace(shortlisted=np.ascontiguousarray(ranks < sparse.shortlist * pages))
+    return prior

@@ -1,0 +1,78 @@
+"""Sparse: the settings of sparse decode."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from octavo.arrays import finite_number, whole_number
+from octavo.cpu.retrieval.launches import ANCHORS, Rules
+
+SCOPES = "layer", "kv_head", "q_head"
+_MOST_TOKENS = 1 << 40
+_DEFAULT_BUDGET = 0.125
+_DEFAULT_RESCORE = 4
+
+
+def _share(value: object, name: str) -> float:
+    if not 0 < (share := finite_number(value, name)) <= 1:
+        raise ValueError(f"{name} must be a share above 0 and at most 1, not {value!r}")
+    return share
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Attend to a sequence's first pages, its latest, and as many of the most relevant as the budget leaves room for.
+
+    The budget is a share of its pages, by default an eighth, or a count of `tokens`. docs/sparse.md has the rest.
+    """
+
+    budget: float | None = None
+    _: KW_ONLY
+    tokens: int | None = None
+    first: int = 64  # tokens
+    local: int = 64
+    anchor: str = "blend"
+    anchor_keys: int = 4
+    rescore: int | None = None
+    scope: str = "kv_head"
+    layer_step: int = 1
+    token_step: int = 1
+    dense_layers: int = 0
+    shortlist: float | None = None
+    max_queries: int = 1
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and self.tokens is not None:
+            raise ValueError("give Sparse a budget or tokens, not both")
+        for name, choices in ("anchor", ANCHORS), ("scope", SCOPES):
+            if getattr(self, name) not in list(choices):
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
+        fields = vars(self)
+        fields["budget"] = _DEFAULT_BUDGET if self.budget is self.tokens is None else self.budget
+        for name in "budget", "shortlist":
+            fields[name] = None if fields[name] is None else _share(fields[name], name)
+        bounds = dict.fromkeys(["first", "local", "dense_layers"], (0, _MOST_TOKENS))
+        bounds |= dict.fromkeys(["tokens", "layer_step", "token_step"], (1, _MOST_TOKENS))
+        for name, (least, most) in (
+            bounds | dict.fromkeys(["anchor_keys", "rescore", "max_queries"], (1, 1024))
+        ).items():
+            if fields[name] is not None or name not in ("tokens", "rescore"):
+                fields[name] = whole_number(fields[name], name, least, most)
+
+    @property
+    def candidates(self) -> int:
+        """For each page of the budget. KTransformers' anchors choose by themselves, unless they are told otherwise."""
+        return self.rescore or (_DEFAULT_RESCORE if self.anchor == "blend" else 1)
+
+    @property
+    def needs_importance(self) -> bool:
+        return self.anchor == "dynamic" or self.shortlist is not None
+
+    def choosers(self, kv_heads: int, query_heads: int) -> int:
+        return (1, kv_heads, query_heads)[SCOPES.index(self.scope)]
+
+    def rules(self, layer: int, page_size: int, choosers: int) -> Rules:
+        budget, first, local = (-(-tokens // page_size) for tokens in (self.tokens or 0, self.first, self.local))
+        source = layer - (layer - self.dense_layers) % self.layer_step
+        return Rules(
+            *(-1, self.budget or 0.0, budget, first, local, self.max_queries, self.candidates, choosers),
+            *(self.anchor == "blend", layer, source, layer == source, self.token_step),
+        )
