@@ -31,7 +31,7 @@ _LOADING_PEAKS = f"import sys; from octavo import LLM; {PRINT_PEAK}; LLM(sys.arg
 
 def gguf_speed() -> Iterator[dict]:
     for model, kind in _FILES:
-        llm = octavo.LLM(path := gguf_file(model, kind))
+        llm = octavo.LLM(path := gguf_file(model, kind), reuse=0)
         llm.config = replace(llm.config, stop_tokens=frozenset())
         octavo_rates(llm, _PROMPT)
         ours, theirs = [octavo_rates(llm, _PROMPT)], []

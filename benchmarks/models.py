@@ -29,7 +29,7 @@ for _ in llm.stream(list(range(100, 100 + int(sys.argv[2]))), 8, on_step=lambda 
 
 
 def model() -> Iterator[dict]:
-    llm = octavo.LLM(SMOLLM)
+    llm = octavo.LLM(SMOLLM, reuse=0)
     llm.config = replace(llm.config, stop_tokens=frozenset())
     octavo_rates(llm, 64)
     for depth, repeats in (128, ("-r", 5)), (2048, ("-r", 1)), (8000, ("-r", 1, "--no-warmup")):

@@ -4,7 +4,8 @@ from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
 from octavo.engine.llm import LLM, Completion
-from octavo.errors import CacheFull, ModelError, OctavoError, StaleStep, UnknownSequence, UnwrittenTokens
+from octavo.engine.prefix import Prefix
+from octavo.errors import BadCacheFile, CacheFull, ModelError, OctavoError, StaleStep, UnknownSequence, UnwrittenTokens
 from octavo.execution.graph import Graph
 from octavo.execution.stream import Event, Stream
 from octavo.ops.attention import attention, attention_scores, merge_states
@@ -16,6 +17,7 @@ from octavo.ops.rowwise import add, rms_norm, rope
 __all__ = [
     "LLM",
     "MLP",
+    "BadCacheFile",
     "CacheFull",
     "Completion",
     "Event",
@@ -25,6 +27,7 @@ __all__ = [
     "MoE",
     "ModelError",
     "OctavoError",
+    "Prefix",
     "Sparse",
     "StaleStep",
     "Step",

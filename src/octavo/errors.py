@@ -21,5 +21,9 @@ class UnwrittenTokens(OctavoError, ValueError):
     """Tokens were reserved, and used before their keys and values were written."""
 
 
+class BadCacheFile(OctavoError, ValueError):
+    """A saved sequence is damaged, or does not suit this cache, model or version."""
+
+
 class ModelError(OctavoError, ValueError):
     """A model is missing, damaged or not supported."""

@@ -108,3 +108,34 @@ def test_bench_shows_a_share_for_each_row(command, monkeypatch):
     status, table, _ = command("bench")
     assert status == 0
     assert re.findall(r"f16 (\w+) .*\d+% of (?:memory|arithmetic)", table) == ["decode", "MLP"]
+
+
+def test_a_document_is_read_once_and_asked_about_later(generate, tmp_path):
+    notes, state = tmp_path / "notes", tmp_path / "state"
+    notes.write_text("Some notes. " * 20)
+    expected = generate("Why?", "--file", notes)[:2]
+    assert generate("--file", notes, "--state", state)[:2] == (0, "")
+    for arguments in ["--file", notes], []:
+        *result, remarks = generate("Why?", "--state", state, *arguments)
+        assert tuple(result) == expected
+        assert re.search(r"Loaded 246 tokens(.|\n)*Prompt: 18 tokens", remarks)
+
+    notes.write_text("Other notes.")
+    *result, remarks = generate("Why?", "--file", notes, "--state", state)
+    assert tuple(result) == generate("Why?", "--file", notes)[:2]
+    assert "replaced" in remarks
+
+
+def test_a_state_file_that_cannot_be_used_is_left_alone(generate, tmp_path):
+    (notes := tmp_path / "notes").write_text("Some notes.")
+    assert (
+        generate("Why?", "--file", notes, "--state", tmp_path / "state", "--kv", "int8,int4", "--sparse", 0.5)[0] == 0
+    )
+    for state, message in (
+        (notes, "not a saved sequence"),
+        (tmp_path / "state", "key_dtype"),
+        (tmp_path / "no/state", "cannot write"),
+    ):
+        assert message in generate("Why?", "--file", notes, "--state", state)[0]
+    assert "give --file" in generate("Why?", "--state", tmp_path / "missing")[0]
+    assert notes.read_text() == "Some notes."

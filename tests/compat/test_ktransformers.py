@@ -117,7 +117,7 @@ def test_a_failed_task_writes_nothing_and_leaves_the_queue_usable():
         torch.tensor([64]).int(),
     )
     q, k, out, lse = torch.ones(4, 32).half(), torch.ones(2, 32).half(), torch.full((4, 32), 7).half(), torch.empty(4)
-    for topk, message in (-1, "is 12"), (0, "would leave some out"):
+    for topk, message in (-1, "is 12"), (0, "is 12"):
         queue.submit(cache.attn_with_kvcache(q, k, k, out, lse, 0, 0, 1, 1, 3, table, lengths, topk, -1))
         with pytest.raises(ValueError, match=message):
             queue.sync()
@@ -137,7 +137,8 @@ def test_what_can_be_checked_is_checked_when_the_task_is_made():
         (lambda: cache.update_kvcache_fp16(x, x, 0, numbers, 1, 1, numbers, 3), "hold at least"),
         (lambda: cache.update_kvcache_fp16(x.T, x, 0, numbers, 1, 1, numbers, 1), "contiguous"),
         (lambda: cache.attn(x, x, x.data_ptr(), 0, 0, 1, 1, 1, numbers, numbers, -1, 0, 0), "attn_lse overlaps"),
-        (lambda: new_cache(kv_type=kvcache.ggml_type.Q8_0), "kv_type"),
+        (lambda: new_cache(kv_type=12), "kv_type"),
+        (lambda: new_cache(block_len=7, kv_type=kvcache.ggml_type.Q8_0), "block_len"),
         (lambda: cpuinfer_ext.CPUInfer(2).submit(print), "task must"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

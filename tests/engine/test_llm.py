@@ -18,6 +18,7 @@ PROMPTS = [np.random.default_rng(length).integers(2, 258, length).tolist() for l
 def llm(tiny_model):
     model = octavo.LLM(tiny_model)
     yield model
+    model.forget()
     assert model.cache.nbytes == 0
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class AttentionCase:
             for layer in range(copies):
                 cache.write(layer, keys, values, step)
         out = np.empty((*q.shape[:2], self.value_dim), q.dtype)
-        options = {"alibi_slopes": self.slopes, "sparse": self.sparse, "out": out}
+        options: dict[str, Any] = {"alibi_slopes": self.slopes, "sparse": self.sparse, "out": out}
         return [partial(attention, q, cache, layer, step, **options) for layer in range(copies)]
 
 

@@ -1,17 +1,19 @@
 """KVCache: sequences of tokens over shared pages."""
 
 import itertools
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
 from octavo.arrays import REAL_DTYPES, Array, as_numpy, as_operand, check_shape, like, same_elements, whole_number
-from octavo.cache import tails
+from octavo.cache import saved, tails
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.retrieval import Retrieval, prior_from
-from octavo.cache.sparse import Sparse
+from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cpu import transfer
 from octavo.cpu.batches import PackedBatch
@@ -48,6 +50,7 @@ class KVCache:
     `capacity` is in tokens, shared by all sequences and rounded up to whole pages. `dtype` is "f32", "f16",
     "bf16", "int8" or "int4", or a (keys, values) pair of them. `page_size` is 16, 32 or a multiple of 64.
     With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
+    `model_id` goes into saved sequences, and `load` refuses those of another.
     """
 
     def __init__(
@@ -62,7 +65,11 @@ class KVCache:
         page_size: int = SHEET_TOKENS,
         values_in_keys: bool = False,
         device: Any = None,
+        model_id: str | None = None,
     ) -> None:
+        if not isinstance(model_id, str | None):
+            raise TypeError(f"model_id must be a text, not {type(model_id).__name__}")
+        self.model_id = model_id or ""
         self.layers = whole_number(layers, "layers", 1)
         self.kv_heads = whole_number(kv_heads, "kv_heads", 1)
         self.head_dim = whole_number(head_dim, "head_dim", 1, MAX_HEAD_DIM)
@@ -97,10 +104,14 @@ class KVCache:
         return self._allocator.free
 
     @property
+    def page_nbytes(self) -> int:
+        return sum(part.nbytes for part in self.store.page(0))
+
+    @property
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
         in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
-        return (self._allocator.pages - self.free_pages) * sum(part.nbytes for part in self.store.page(0)) + in_tails
+        return (self._allocator.pages - self.free_pages) * self.page_nbytes + in_tails
 
     @property
     def index_nbytes(self) -> int:
@@ -117,8 +128,18 @@ class KVCache:
         return self._find(sequence).length
 
     def can_extend(self, sequences: Iterable[int], counts: Iterable[int]) -> bool:
+        return self.pages_needed(sequences, counts) <= self.free_pages
+
+    def pages_needed(self, sequences: Iterable[int], counts: Iterable[int]) -> int:
         with LOCK:
-            return self._pages_needed(*self._growth(sequences, counts)) <= self.free_pages
+            return self._pages_needed(*self._growth(sequences, counts))
+
+    def unshared_pages(self, sequence: int) -> int:
+        """How many of its last pages no other sequence has."""
+        with LOCK:
+            source = self._find(sequence)
+            backwards = source.table[: self._pages_for(source.length)][::-1].tolist()
+            return len(list(itertools.takewhile(lambda page: self._allocator.owners(page) == 1, backwards)))
 
     def new_step(self, max_tokens: int, max_sequences: int) -> Step:
         """An empty step for `extend` to refill in place, so that a graph can follow it."""
@@ -200,9 +221,7 @@ class KVCache:
         """A new sequence with the same tokens. They share pages until one of them adds to a shared page."""
         self.backlog.wait()
         with LOCK:
-            parent = self._find(sequence)
-            if parent.written.min() < parent.length:
-                raise parent.member(0).unwritten(int(parent.written.argmin()))
+            parent = self._find_written(sequence)
             own_tails = tails.forked(self.store, parent)
             child = self._sequences[self.new_sequence()]
             child.tails, child.choices.priors = own_tails, parent.choices.priors.copy()
@@ -226,6 +245,36 @@ class KVCache:
             target = self._find(sequence)
             self._shrink(target, 0, "freed")
             del self._sequences[target.number]
+
+    def save(self, sequence: int, path: str | os.PathLike) -> None:
+        """Write a sequence to a safetensors file. If that fails, or the process is killed, an old file stays whole."""
+        with self.holding(sequence) as tokens:
+            saved.save(path, tokens, self.model_id)
+
+    def load(self, path: str | os.PathLike) -> int:
+        """A new sequence from a file that a cache of the same model, shape and dtype saved."""
+        with saved.opened(path, self.store, self.model_id) as file:
+            return self.restore(file)
+
+    @contextmanager
+    def holding(self, sequence: int) -> Iterator[saved.Tokens]:
+        """Nothing changes the sequence during the block."""
+        self.backlog.wait()
+        with LOCK:
+            yield self._tokens_of(self._find_written(sequence))
+
+    def restore(self, file: saved.SavedFile) -> int:
+        self.backlog.wait()
+        with LOCK:
+            sequence = self._sequences[self.new_sequence()]
+            try:
+                self.extend([sequence.number], [file.length])
+                file.restore(self._tokens_of(sequence))
+            except BaseException:
+                self.free(sequence.number)
+                raise
+            sequence.written[:] = file.length
+            return sequence.number
 
     def chosen_pages(self, layer: int, sequence: int) -> np.ndarray:
         """The pages, counted from the sequence's start, that its last sparse call in this layer attended to.
@@ -251,10 +300,8 @@ class KVCache:
             self._find(sequence).choices.set_prior(layer, prior_from(weights, keys, self.page_size, sparse))
 
     def check_sparse(self, sparse: Sparse) -> Sparse:
-        if not isinstance(sparse, Sparse):
-            raise TypeError(f"sparse must be an octavo.Sparse, not {type(sparse).__name__}")
         self.require_cpu("sparse decode")
-        return sparse
+        return checked_sparse(sparse)
 
     def require_cpu(self, feature: str) -> None:
         if self.place != CPU:
@@ -271,6 +318,15 @@ class KVCache:
         if found is None:
             raise UnknownSequence(f"sequence {sequence} is not in this cache: it was freed, or belongs to another")
         return found
+
+    def _find_written(self, sequence: int) -> Sequence:
+        found = self._find(sequence)
+        if found.written.min() < found.length:
+            raise found.member(0).unwritten(int(found.written.argmin()))
+        return found
+
+    def _tokens_of(self, sequence: Sequence) -> saved.Tokens:
+        return saved.Tokens(self.store, sequence.table, sequence.length, lambda _: sequence.tail_at(sequence.length))
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

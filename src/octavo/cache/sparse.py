@@ -76,3 +76,9 @@ class Sparse:
             *(-1, self.budget or 0.0, budget, first, local, self.max_queries, self.candidates, choosers),
             *(self.anchor == "blend", layer, source, layer == source, self.token_step),
         )
+
+
+def checked_sparse(sparse: object) -> Sparse:
+    if not isinstance(sparse, Sparse):
+        raise TypeError(f"sparse must be an octavo.Sparse, not {type(sparse).__name__}")
+    return sparse

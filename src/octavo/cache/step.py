@@ -33,8 +33,8 @@ class Sequence:
 
     def member(self, new_tokens: int) -> Member:
         tails = self.tail_at(self.length), self.tail_at(self.length - new_tokens)
-        on_host = [tail if isinstance(tail, np.ndarray) else None for tail in tails]
-        return Member(self.number, self.length, new_tokens, self.table, self.written, *on_host, self.choices)
+        last, earlier = (tail if isinstance(tail, np.ndarray) else None for tail in tails)  # a GPU's step has its own
+        return Member(self.number, self.length, new_tokens, self.table, self.written, last, earlier, self.choices)
 
     def expire_step(self, change: str) -> None:
         if self.batch:

@@ -1,6 +1,7 @@
 """`octavo generate`."""
 
 import io
+import os
 import sys
 import time
 import unicodedata
@@ -11,8 +12,11 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from octavo.cache.sparse import Sparse
 from octavo.cli.terminal import notes, printable, report_compiling
-from octavo.engine.llm import LLM, Prompt
+from octavo.engine.llm import LLM
+from octavo.engine.prefix import Prefix, digest_of
+from octavo.engine.prompts import Prompt
 from octavo.engine.scheduler import Request
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,8 +65,8 @@ class Meter:
             self._bar.stop()
 
     def summary(self) -> str:
-        read = self._request.prompt_length
-        written = len(self._request.tokens) - read
+        read = self._request.prompt_length - self._request.reused
+        written = len(self._request.tokens) - self._request.prompt_length
         text = f"Prompt: {read:,} tokens at {read / (self._answered - self._started):,.0f} tokens/s."
         if written > 1:  # the first came with the prompt
             text += f" Answer: {written:,} tokens at {(written - 1) / (self._latest - self._answered):,.1f} tokens/s."
@@ -71,24 +75,57 @@ class Meter:
         return text
 
 
+def _as_prompt(llm: LLM, text: str) -> Prompt:
+    return [{"role": "user", "content": text}] if llm.tokenizer.has_chat_template else text
+
+
+def _document(llm: LLM, state: Path, text: str) -> Prefix:
+    """What the state file holds, unless `text` is another document. A file that cannot be loaded is never replaced."""
+    if state.exists() or not text:
+        prefix = llm.load(state)
+        if not text or prefix.digest == digest_of(text):
+            notes.print(printable(f"Loaded {len(prefix):,} tokens from {state}."), style="dim")
+            return prefix
+        notes.print(printable(f"{state} holds another text, so it will be replaced."))
+        prefix.close()
+    with closing(Meter()) as meter:
+        prefix = llm.prefill(_as_prompt(llm, text), on_step=meter.on_step)
+    prefix.save(state)
+    notes.print(printable(f"{meter.summary()} Saved in {state}."), style="dim")
+    return prefix
+
+
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask.", show_default=False)] = "",
     model: Annotated[str, typer.Option(help="A hub name, a folder of safetensors, or a GGUF file.")] = DEFAULT_MODEL,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
     weights: Annotated[str | None, typer.Option(help="Hold the weights in this type, such as q8_0 or q4_0.")] = None,
+    kv: Annotated[str | None, typer.Option(help="Hold the cache in this type, such as int8 or int8,int4.")] = None,
+    sparse: Annotated[float | None, typer.Option(help="Answer from this share of the pages, such as 0.125.")] = None,
     file: Annotated[Path | None, typer.Option(help="UTF-8 text to put before the prompt.")] = None,
+    state: Annotated[Path | None, typer.Option(help="Keep --file here once it is read, for later runs.")] = None,
 ) -> None:
     """Answer a prompt, through the model's chat template if it has one. Only the answer goes to standard output."""
-    text = "\n\n".join(filter(None, [_read(file) if file else "", prompt]))
-    if not text.strip():
+    document = _read(file) if file else ""
+    if not (document + prompt).strip():
         raise ValueError('the prompt is empty; try: octavo generate "What is a KV cache?"')
+    if state and not (state.exists() or (file and os.access(state.parent, os.W_OK))):
+        raise ValueError(f"cannot write {state}" if file else f"there is no {state}; give --file to make it")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     report_compiling()
-    llm = LLM(model, weights)
-    question: Prompt = [{"role": "user", "content": text}] if llm.tokenizer.has_chat_template else text
+    llm = LLM(
+        model, weights, kv.split(",") if kv and "," in kv else kv, sparse=None if sparse is None else Sparse(sparse)
+    )
     llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
-    with closing(Meter()) as meter, closing(llm.stream(question, max_tokens, on_step=meter.on_step)) as pieces:
+    prefix = _document(llm, state, document) if state else None
+    if prefix and not prompt:
+        return
+    question = f"\n\n{prompt}" if prefix else _as_prompt(llm, "\n\n".join(filter(None, [document, prompt])))
+    with (
+        closing(Meter()) as meter,
+        closing(llm.stream(question, max_tokens, prefix=prefix, on_step=meter.on_step)) as pieces,
+    ):
         for piece in pieces:
             print(printable(piece), end="", flush=True)
     print(flush=True)

@@ -24,6 +24,12 @@ _BYTE_RUN = 32  # of the summed axis, after which sums of bytes' products could 
 
 
 @unrolled
+def _element_of(codes: View) -> Coded:
+    assert isinstance(codes.format, Coded)
+    return codes.format
+
+
+@unrolled
 def _left_bytes(element: Coded) -> int:
     return element.code_bits // 4
 
@@ -110,7 +116,7 @@ def round_left(left: View, panel: View, rows: int, depth: int, careful: bool, sp
 
     With `careful` there is one row, and a range that it multiplies by zero may hold anything.
     """
-    element, factors = panel.format, spare.cast(F32)
+    element, factors = _element_of(panel), spare.cast(F32)
     floats, limit = factors.after(GRANULE).with_stride(depth), _limit(element, depth)
     rounded = floats.row(2).cast(U8).with_stride(CACHE_LINE + depth * _left_bytes(element))
     _load_ranges(element, ranges_of(panel, depth), depth, floats)
@@ -151,8 +157,7 @@ def _no_sums(shape: Any) -> Tile:
 @unrolled
 def _step(sums: Tile, left: View, codes: View, granules: int) -> Tile:
     """Add some granules of the summed axis."""
-    element = codes.format
-    assert isinstance(element, Coded)
+    element = _element_of(codes)
 
     def field(number: int) -> Tile:
         rows = [codes.at(granule, number // 2 * CACHE_LINE) for granule in range(sums.columns // GRANULE)]
@@ -175,7 +180,7 @@ def _granules_together(element: Coded) -> int:
 
 @unrolled
 def _last_step(sums: Tile, left: View, codes: View) -> Tile:
-    return _step(sums, left, codes, 1) if _granules_together(codes.format) > 1 else sums  # type: ignore[arg-type]
+    return _step(sums, left, codes, 1) if _granules_together(_element_of(codes)) > 1 else sums
 
 
 @unrolled
@@ -191,7 +196,8 @@ def multiply_codes(
     shape: Any, out: View, left: View, codes: View, depth: int, column: int, width: int, add: bool, streams: Any
 ) -> int:
     """Do tiles of one shape from `column` on, while they fit. Returns the first column that is left."""
-    element, together = codes.format, _granules_together(codes.format)
+    element = _element_of(codes)
+    together = _granules_together(element)
     ahead = skip(streams, column // GRANULE * codes.stride)
     while column + shape.columns <= width:
         totals, lefts, rights = _no_sums(shape), left.after(CACHE_LINE), codes.row(column // GRANULE)

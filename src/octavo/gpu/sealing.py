@@ -47,7 +47,8 @@ def _gather(
     is_new = ((places >= run.first) & (places < run.stop))[:, None] & columns
     rows = (run.row - run.first + places) * SHAPE.heads + head
     tile = narrow(tl.load(cells(new, tl.maximum(rows, 0), dims), is_new, 0.0), tl.float16)
-    tl.store(kept, tile, is_new & (run.tail != 0))
+    if run.tail != 0:
+        tl.store(kept, tile, is_new)
     if run.stop == SHAPE.page_size:
         tile = tl.where(is_old, tl.load(kept, is_old, 0.0), tile)
     return tile, is_old | is_new

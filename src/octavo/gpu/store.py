@@ -1,11 +1,12 @@
 """A KVCache's memory on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from octavo.arrays import MOVED_DTYPES, as_numpy, like
 from octavo.devices import DeviceArray, torch_dtype
 from octavo.formats import INT8, Coded, Format
 from octavo.gpu import sealing, slots
@@ -13,14 +14,24 @@ from octavo.gpu.attention.launches import Layer
 from octavo.gpu.launch import DeviceLaunch, Memo, allocate, run
 from octavo.gpu.pages import paged
 from octavo.gpu.steps import DeviceStep, slots_of
+from octavo.snapshots import Side
 
 _MOST_INT8_PAGE_SIZE = 256  # a page is quantised in one tile
+
+
+def _to_host(tensor: torch.Tensor) -> np.ndarray:
+    return as_numpy(tensor.cpu(), "a page", MOVED_DTYPES)
+
+
+def _to_device(array: Any, beside: torch.Tensor) -> torch.Tensor:
+    return like(beside, np.array(array)).to(beside.device)
 
 
 class DeviceStore:
     """Pages are [layer, page, head, token, dim]. Codes of values are transposed, as the tensor cores want them."""
 
-    def __init__(self, shape: Sequence[int], formats: Sequence[Format], values_in_keys: bool, device: str) -> None:
+    def __init__(self, shape: Any, formats: Sequence[Format], values_in_keys: bool, device: str) -> None:
+        self.shape, self.formats, self.values_in_keys = shape, formats, values_in_keys
         layers, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = shape
         self.device, self.quantised = device, formats[0] is INT8
         if any(isinstance(each, Coded) for each in formats) and tuple(formats) != (INT8, INT8):
@@ -99,6 +110,43 @@ class DeviceStore:
             for part, half in zip(tokens, self._halves(tail[layer, :, :over]), strict=True):
                 part[-over:] = half.transpose(0, 1)
         return [DeviceArray(part, self.device) for part in tokens]
+
+    def snapshot(self, layer: int, table: np.ndarray, length: int, tail: torch.Tensor | None) -> list[Side]:
+        """The keys and the values, as they are stored."""
+        over, sides = length % self.page_size * self.quantised, []
+        pages = self._page_numbers(table, length - over)
+        for side, (tokens, scales) in enumerate(self._by_token(layer)):
+            body = _to_host(tokens[pages].flatten(0, 1)[: length - over])
+            if scales is None:
+                sides.append(Side(body))
+            else:
+                opened = (
+                    tokens[0, :0].half() if tail is None else self._halves(tail[layer])[side].transpose(0, 1)[:over]
+                )
+                sides.append(Side(body, _to_host(opened), _to_host(scales[pages])))
+        return sides
+
+    def restore(self, layer: int, table: np.ndarray, sides: list[Side], tail: torch.Tensor | None) -> None:
+        """The reverse of `snapshot`."""
+        pages = self._page_numbers(table, len(sides[0].body))
+        for number, ((tokens, scales), side) in enumerate(zip(self._by_token(layer), sides, strict=True)):
+            whole = np.pad(side.body, [(0, -len(side.body) % self.page_size), (0, 0), (0, 0)])
+            tokens[pages] = _to_device(whole, tokens).view(len(pages), *tokens.shape[1:])
+            if scales is not None:
+                scales[pages] = _to_device(side.ranges, scales)
+            if tail is not None:
+                opened = _to_device(side.open, tail)
+                self._halves(tail[layer])[number][:, : len(opened)] = opened.transpose(0, 1)
+
+    def _page_numbers(self, table: np.ndarray, tokens: int) -> torch.Tensor:
+        return _to_device(table[: -(-tokens // self.page_size)].astype(np.int64), self._tensors[0])
+
+    def _by_token(self, layer: int) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        """For each side, views [page, token, head, dim] and, of its scales, [page, head, step or minimum, n]."""
+        for side, part in enumerate(self.layers[layer][:2]):
+            data, scales = part.memory.data, part.memory.scales
+            tokens = data.permute(0, 3, 1, 2) if self.quantised and side else data.transpose(1, 2)
+            yield tokens, None if scales is None else scales.view(torch.float16).unflatten(2, (-1, 2)).transpose(2, 3)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return allocate(shape, dtype, self.device)

@@ -1,11 +1,13 @@
 """The decoder of Llama and Granite, with dense or expert MLPs. Activations are fp32, whatever the weights' type."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from octavo.cache.kv_cache import KVCache
+from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
 from octavo.formats import QUANTISED, WEIGHTS, Format, Quantised, named_format
 from octavo.models.checkpoint import Checkpoint, Matrix
@@ -82,14 +84,14 @@ class Layer:
             named = {f"{part}_bias": bias(f"mlp.{part}_proj", shape[0]) for part, shape in shapes.items()}
             self.mlp = _gated(MLP, weights, config.activation, **named)
 
-    def __call__(self, x: Activations, cache: KVCache, step: Step) -> None:
+    def __call__(self, x: Activations, cache: KVCache, step: Step, sparse: Sparse | None) -> None:
         config = self.config
         rms_norm(x.hidden, self.attention_norm, config.norm_eps, out=x.branch)
         for linear, columns in self.qkv:
             linear(x.branch, out=x.qkv[:, columns])
         rope(x.qk, x.cos, x.sin, interleaved=self.interleaved, out=x.qk)
         cache.write(self.number, x.k, x.v, step)
-        attention(x.q, cache, self.number, step, scale=config.attention_scale, out=x.attended)
+        attention(x.q, cache, self.number, step, scale=config.attention_scale, sparse=sparse, out=x.attended)
         add(x.hidden, self.output(x.attended_rows, out=x.branch), scale=config.residual_scale, out=x.hidden)
 
         rms_norm(x.hidden, self.mlp_norm, config.norm_eps, out=x.branch)
@@ -125,10 +127,19 @@ class Decoder:
         angles = positions[:, None] * self.config.rope_frequencies  # in float64, as fp32 blurs distant positions
         x.cos[:], x.sin[:] = np.cos(angles), np.sin(angles)
 
-    def __call__(self, x: Activations, cache: KVCache, step: Step) -> None:
+    def __call__(
+        self,
+        x: Activations,
+        cache: KVCache,
+        step: Step,
+        sparse: Sparse | None,
+        after_layer: Callable[[int], None] | None = None,
+    ) -> None:
         """Take `x.hidden` [tokens, hidden] through every layer. It calls nothing but ops, so it can be captured."""
         for layer in self.layers:
-            layer(x, cache, step)
+            layer(x, cache, step, sparse)
+            if after_layer:
+                after_layer(layer.number)
 
     def logits(self, hidden: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """[tokens, hidden] to [tokens, vocabulary]."""

@@ -40,6 +40,14 @@ class Tokenizer:
         text.encode()  # names a lone surrogate, which the library would report as a wrong type
         return self._core.encode(text, add_special_tokens=add_special_tokens).ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text that follows other tokens, so that it does not get the space which some models start with."""
+        for lead in "\n", "a":
+            alone, joined = (self.encode(each, add_special_tokens=False) for each in (lead, lead + text))
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return self.encode(text, add_special_tokens=False)
+
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._core.decode(token_ids, skip_special_tokens=True)
 

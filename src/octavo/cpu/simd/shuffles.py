@@ -45,7 +45,9 @@ def reduce_rows(tile: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
         vectors = [
             combine(*(Tile([shuffle(*pair, [n + odd for n in even])]) for odd in (0, 1))).parts[0] for pair in pairs
         ]
-    return Tile([shuffle(*vectors * 2, range(start, start + 4)) for start in range(0, lanes, 4)]).fold(combine)
+    return Tile([shuffle(vectors[0], vectors[0], range(start, start + 4)) for start in range(0, lanes, 4)]).fold(
+        combine
+    )
 
 
 def sum_neighbours(tile: Tile, count: int) -> ir.Value:

@@ -1,0 +1,66 @@
+"""Prefix: a text that has been read once, for prompts to go on from."""
+
+import hashlib
+import os
+import weakref
+from typing import Self
+
+import numpy as np
+
+from octavo.cache import saved
+from octavo.engine.prefixes import PrefixCache
+from octavo.formats import I32
+
+_TOKENS = "token_ids"
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class Prefix:
+    """`LLM.prefill` and `LLM.load` make it. It holds its pages until it is closed or dropped."""
+
+    def __init__(self, owner: PrefixCache, sequence: int, token_ids: list[int], role: str, digest: str) -> None:
+        self._owner, self._sequence, self._token_ids = owner, sequence, token_ids
+        self.role = role  # of the chat message that it stops in; or "", for plain text
+        self.digest = digest  # SHA-256 of its text, or of that message's; or "", for token ids
+        self._release = weakref.finalize(self, owner.abandoned.append, sequence)
+
+    def __len__(self) -> int:
+        return len(self._token_ids)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self._token_ids.copy()
+
+    def save(self, path: str | os.PathLike) -> None:
+        extras, notes = {_TOKENS: np.array(self._token_ids, I32.dtype)}, {"role": self.role, "digest": self.digest}
+        with self._owner.cache.holding(self.sequence_in(self._owner)) as tokens:
+            saved.save(path, tokens, self._owner.cache.model_id, extras, notes)
+
+    def close(self) -> None:
+        self._release()
+        self._owner.make_room(0)
+
+    def sequence_in(self, owner: PrefixCache) -> int:
+        if owner is not self._owner:
+            raise ValueError("prefix belongs to another LLM; save it, and load it into this one")
+        if not self._release.alive:
+            raise ValueError("prefix has been closed")
+        return self._sequence
+
+    @classmethod
+    def load(cls, owner: PrefixCache, path: str | os.PathLike, context: int, vocabulary: int) -> Self:
+        cache = owner.cache
+        with saved.opened(path, cache.store, cache.model_id) as file:
+            token_ids = file.extra(_TOKENS, I32.dtype, (file.length,))
+            if token_ids is None:
+                raise file.refusal("has no tokens, as it was saved by a KVCache and not by an LLM")
+            if not 0 < file.length <= context or token_ids.min() < 0 or token_ids.max() >= vocabulary:
+                raise file.refusal(f"has {file.length:,} tokens that do not fit this model's context or vocabulary")
+            if (pages := -(-file.length // cache.page_size)) > cache.free_pages and file.length <= cache.capacity:
+                file.verify()  # before anything is given up for it
+                owner.make_room(pages)
+            role, digest = (file.notes.get(name, "") for name in ("role", "digest"))
+            return cls(owner, cache.restore(file), token_ids.tolist(), role, digest)
