@@ -7,34 +7,36 @@ from peers import Variant, on_ggml, on_openvino, on_torch, on_vllm, tensor
 
 from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, Case, MlpCase, MoeCase
 from octavo.bench.timing import Call, interleave
-from octavo.formats import BF16, F16, QUANTISED
+from octavo.formats import BF16, F16, INT4, INT8, QUANTISED
 
 PEERS = {"vLLM": on_vllm, "OpenVINO": on_openvino, "ggml": on_ggml, "torch": on_torch}
 _MOST_DISAGREEMENT = 0.03  # a peer that is further from Octavo than this has been called wrongly
+_MOST_FROM_CODES = {INT8: 0.08, INT4: 0.35}  # which allow for fp8, and for one scale over all tokens
 _HOPELESS_SECONDS = 2.0
 _COMMON = [element for element in QUANTISED if element.name in ("q8_0", "q4_0", "q4_k", "q6_k")]
 
 
-def _fastest(variants: Iterator[Variant]) -> tuple[float, Variant]:
+def _fastest(variants: Iterator[Variant]) -> tuple[float, Variant | None]:
     def seconds(variant: Variant) -> float:
         if (first := timeit.timeit(variant.calls[0], number=1)) > _HOPELESS_SECONDS:
             return first
         return min(timeit.timeit(call, number=1) for call in (variant.calls * 2)[1:6])
 
-    return min(((seconds(variant), variant) for variant in variants), key=lambda pair: pair[0])
+    return min(((seconds(variant), variant) for variant in variants), key=lambda pair: pair[0], default=(0, None))
 
 
 def ready_peers(case: Case, peers: dict, ours: Call) -> tuple[dict[str, list[Call]], dict[str, float]]:
     """Each peer's fastest calls, checked against Octavo's result; and one call's time for those too slow to repeat."""
     contenders, hopeless, expected = {}, {}, tensor(ours()).float().flatten()
     for name, peer in peers.items():
-        if variants := getattr(peer, type(case).__name__.removesuffix("Case").lower(), None):
-            seconds, variant = _fastest(variants(case))
+        variants = getattr(peer, type(case).__name__.removesuffix("Case").lower(), lambda _: ())
+        seconds, variant = _fastest(variants(case))
+        if variant:
             if seconds > _HOPELESS_SECONDS:
                 hopeless[name] = seconds  # its one call stands for it
                 continue
             disagreement = (variant.result().float().flatten() - expected).norm() / expected.norm()
-            if not disagreement < _MOST_DISAGREEMENT:
+            if not disagreement < _MOST_FROM_CODES.get(case.stored, _MOST_DISAGREEMENT):
                 raise RuntimeError(f"{name} ({variant.name}) differs from Octavo by {disagreement:.2g} on {case}")
             contenders[name] = variant.calls
     return contenders, hopeless

@@ -1,4 +1,4 @@
-"""Results as Markdown tables and a chart. Run this file to put the saved results in docs/performance.md."""
+"""Results as Markdown tables and charts. Run this file to put the saved results in the docs."""
 
 import json
 import re
@@ -9,6 +9,9 @@ from matplotlib import pyplot
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build/results"
 _CHARTED = {"attention": "Attention", "mlp": "Gated MLP", "model": "SmolLM2-135M, bf16"}
+_NO_METADATA = {"Date": None, "Creator": None}
+
+pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo"})  # small, and the same each time
 
 
 def _cell(value: object) -> str:
@@ -24,7 +27,6 @@ def table(rows: list[dict]) -> str:
 
 
 def _draw(results: dict[str, list[dict]], path: Path) -> None:
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo"})  # small, and the same each time
     heights = [len(results[section]) + 1 for section in _CHARTED]
     figure, panels = pyplot.subplots(len(_CHARTED), sharex=True, height_ratios=heights, figsize=(8, 9), layout="tight")
     for panel, (section, title) in zip(panels, _CHARTED.items(), strict=True):
@@ -35,20 +37,38 @@ def _draw(results: dict[str, list[dict]], path: Path) -> None:
         panel.set_title(title, loc="left")
         panel.margins(x=0.1, y=0.02)
     panels[-1].set_xlabel("Octavo's speed over the fastest peer's")
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+    figure.savefig(path, metadata=_NO_METADATA)
+
+
+def _draw_quality(rows: list[dict], path: Path) -> None:
+    figure, panels = pyplot.subplots(1, 2, sharey=True, figsize=(10, 4.5), layout="tight")
+    for panel, column in zip(panels, [name for name in rows[0] if name.endswith(" KL")], strict=True):
+        for row in rows:
+            if row[column] and (speed := row["Attention's speed"]):
+                panel.scatter(speed, row[column], color="#c4622d" if "sparse" in row["Case"] else "#3b6ea5")
+                panel.annotate(
+                    row["Case"], (speed, row[column]), (0, 5), textcoords="offset points", ha="center", size=8
+                )
+        panel.set(yscale="log", xlabel="Decode attention's speed over dense f16's, at 32,768 tokens")
+        panel.set_title(f"{column.removesuffix(' KL')}: lower and further right is better", loc="left")
+        panel.margins(0.15)
+    panels[0].set_ylabel("Mean KL divergence from the f16 cache")
+    figure.savefig(path, metadata=_NO_METADATA)
 
 
 def publish() -> None:
     results = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
-    page = ROOT / "docs/performance.md"
     tables = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")  # each follows a comment that names its section
 
     def renewed(match: re.Match) -> str:  # no one machine has the results of every section
         return f"{match[1]}{table(results[match[2]])}\n" if match[2] in results else match[0]
 
-    page.write_text(tables.sub(renewed, page.read_text()))
+    for page in ROOT / "docs/performance.md", ROOT / "docs/long-context.md":
+        page.write_text(tables.sub(renewed, page.read_text()))
+    if "divergence" in results:
+        _draw_quality(results["divergence"], ROOT / "docs/quality.svg")
     if _CHARTED.keys() <= results.keys():
-        _draw(results, page.with_suffix(".svg"))
+        _draw(results, ROOT / "docs/performance.svg")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ import json
 import sys
 
 import gguf_models
+import long_context
 import models
 import operators
 import overheads
 import pages
+import quality
 import report
 
 from octavo.cli.info import machine
@@ -25,6 +27,7 @@ SECTIONS = {
             overheads.overheads,
         ),
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
+        *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
         *(models.model, models.start, models.memory),
         *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )

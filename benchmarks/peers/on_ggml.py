@@ -12,7 +12,8 @@ import torch
 
 from octavo.bench.cases import AttentionCase, MlpCase, MoeCase
 from octavo.cpu.runtime.cores import thread_count
-from octavo.formats import Format, Quantised
+from octavo.formats import GGML_TYPES, INT4, INT8, Format, Quantised
+from octavo.ggml import quantise
 from peers import Variant, by_sequence, tensors
 
 LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
@@ -20,6 +21,7 @@ LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
 _library = ctypes.CDLL(str(LLAMA_CPP / "build/bin/libggml-cpu.so"))
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30, torch.int32: 26}
 _REPACKED = {"q4_0", "q4_k", "iq4_nl", *["q2_k"] * _library.ggml_cpu_has_avx512()}  # on x86
+_FOR_CODES = {INT8: GGML_TYPES[8], INT4: GGML_TYPES[2]}  # Q8_0 and Q4_0
 _FP32_SUMS = 10  # as llama.cpp asks for
 
 
@@ -96,7 +98,10 @@ def _fused(graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor,
     future = torch.full((case.queries, case.queries), -torch.inf).triu(1).half()
     distances, max_bias = _alibi(case, k.shape[1])
     mask = graph.constant(future if case.queries > 1 else distances) if case.queries > 1 or case.alibi else None
-    operands = *map(graph.constant, (q.float(), k, v)), mask
+    stored = _FOR_CODES.get(case.stored)
+    if stored:
+        k, v = (torch.from_numpy(quantise(x.numpy(), stored)) for x in (k, v))
+    operands = graph.constant(q.float()), graph.constant(k, stored), graph.constant(v, stored), mask
     node = graph.node("flash_attn_ext", *operands, c_float(case.dim**-0.5), max_bias, c_float(0))
     _ggml("prec_set_acc", node, c_int(_FP32_SUMS))
     return node
@@ -117,7 +122,8 @@ def _two_products(graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
     sequences = by_sequence(case)
-    for name, attend in [("flash", _fused), ("two products", _two_products)][: 1 if case.queries > 1 else 2]:
+    only_fused = case.queries > 1 or case.stored in _FOR_CODES  # as in llama.cpp
+    for name, attend in [("flash", _fused), ("two products", _two_products)][: 1 if only_fused else 2]:
         graphs = [_Graph() for _ in range(case.work.copies)]
         calls = [graph.finish([attend(graph, case, *sequence) for sequence in sequences]) for graph in graphs]
         yield Variant(name, calls, partial(graphs[0].result, case.queries * case.heads * case.value_dim))

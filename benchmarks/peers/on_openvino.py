@@ -16,7 +16,7 @@ from openvino.op import _PagedAttentionExtension
 
 from octavo.bench.cases import AttentionCase, Case, MlpCase
 from octavo.cpu.runtime.cores import thread_count
-from octavo.formats import BF16, F16, F32, Format, Quantised
+from octavo.formats import BF16, F16, F32, Coded, Format, Quantised
 from octavo.ggml import take_apart
 from peers import Variant, page_counts, tensor
 
@@ -25,12 +25,12 @@ _core = ov.Core()
 
 
 def _type(element: Format) -> ov.Type:
-    return getattr(ov.Type, element.name)
+    return getattr(ov.Type, element.name.replace("int", "u"))
 
 
 def _arithmetic(case: Case) -> Format:
     native_bf16 = "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return BF16 if case.stored is BF16 and native_bf16 else F32
+    return BF16 if (case.stored is BF16 or isinstance(case.stored, Coded)) and native_bf16 else F32
 
 
 def _copy_in(array: np.ndarray, element: Format) -> ov.Tensor:
@@ -74,26 +74,39 @@ def _attention_request(case: AttentionCase, arithmetic: Format, cached: Format) 
     return _request(node, [*inputs, longest], arithmetic, KV_CACHE_PRECISION=_type(cached))
 
 
-def attention(case: AttentionCase) -> Iterator[Variant]:
-    arithmetic, counts, (q, k, v) = _arithmetic(case), page_counts(case, _PAGE_SIZE), case.data()
-    cached = BF16 if arithmetic is BF16 else F16  # it refuses a bf16 cache on a CPU without bf16 instructions
-    request, ends = _attention_request(case, arithmetic, cached), np.cumsum(case.lengths)
-    new_tokens = (ends[:, None] - np.arange(case.queries, 0, -1)).ravel()  # which the op itself appends
-    for index, rows in enumerate([q, k[new_tokens], v[new_tokens]]):
-        request.set_input_tensor(index, _copy_in(rows.reshape(len(rows), -1), arithmetic))
-    past, starts = np.subtract(case.lengths, case.queries), np.arange(len(counts) + 1) * case.queries
-    for index, numbers in enumerate([past, starts, range(sum(counts)), np.cumsum([0, *counts]), max(case.lengths)], 5):
+def _feed(request: ov.InferRequest, arithmetic: Format, rows: list[np.ndarray], past: Any, new: Any) -> None:
+    """Sequences with these counts of tokens, in consecutive pages. The op itself appends the new ones."""
+    lengths = np.add(past, new)
+    pages = np.cumsum([0, *-(-lengths // _PAGE_SIZE)])
+    for index, each in enumerate(rows):
+        request.set_input_tensor(index, _copy_in(each.reshape(len(each), -1), arithmetic))
+    for index, numbers in enumerate([past, np.cumsum([0, *new]), range(pages[-1]), pages, max(lengths)], 5):
         request.set_input_tensor(index, ov.Tensor(np.array(numbers, np.int32)))
 
-    def paged(tokens: np.ndarray) -> np.ndarray:
-        padded = [np.pad(part, [(0, -len(part) % _PAGE_SIZE), (0, 0), (0, 0)]) for part in np.split(tokens, ends[:-1])]
-        return np.concatenate(padded).reshape(-1, _PAGE_SIZE, *tokens.shape[1:]).swapaxes(1, 2)
 
-    pools = paged(k), paged(v)
-    calls = [
-        partial(_infer, request, *(_copy_in(x.astype(np.float32), cached) for x in pools))
-        for _ in range(case.work.copies)
-    ]
+def attention(case: AttentionCase) -> Iterator[Variant]:
+    arithmetic, (q, k, v), ends = _arithmetic(case), case.data(), np.cumsum(case.lengths)
+    # It refuses a bf16 cache on a CPU without bf16 instructions.
+    cached = case.stored if isinstance(case.stored, Coded) else BF16 if arithmetic is BF16 else F16
+    request, pages = _attention_request(case, arithmetic, cached), sum(page_counts(case, _PAGE_SIZE))
+
+    def new_pools() -> list[ov.Tensor]:
+        inputs = request.get_compiled_model().inputs[3:5]
+        return [
+            ov.Tensor(each.element_type, [pages, *(size.get_length() for size in list(each.partial_shape)[1:])])
+            for each in inputs
+        ]
+
+    # Only the op knows its quantised layouts, so it fills the pools, with each page as a short prompt.
+    filled, sizes = new_pools(), [min(_PAGE_SIZE, n - start) for n in case.lengths for start in range(0, n, _PAGE_SIZE)]
+    _feed(request, arithmetic, [np.zeros((len(k), *q.shape[1:]), np.float32), k, v], [0] * pages, sizes)
+    _infer(request, *filled)
+    new_tokens, counts = (ends[:, None] - np.arange(case.queries, 0, -1)).ravel(), [case.queries] * len(ends)
+    _feed(request, arithmetic, [q, k[new_tokens], v[new_tokens]], np.subtract(case.lengths, counts), counts)
+    calls = [partial(_infer, request, *new_pools()) for _ in range(case.work.copies)]
+    for call in calls:
+        for source, copy in zip(filled, call.args[1:], strict=True):
+            source.copy_to(copy)
     yield _variant(f"{arithmetic.name} arithmetic", calls, request, arithmetic)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from octavo.bench.cases import AttentionCase
 from octavo.cpu.simd import host
+from octavo.formats import INT4, INT8
 from peers import Variant, page_counts, tensors
 
 _LIBRARY = "_C_AVX2" if host.runnable_targets()[0].name == "avx2" else "_C"
@@ -20,15 +21,16 @@ def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
     tables = torch.arange(sum(counts)).split(counts)
     slots = torch.cat([row[0] * page_size + torch.arange(n) for row, n in zip(tables, case.lengths, strict=True)])
     table = torch.nn.utils.rnn.pad_sequence(tables, batch_first=True).int()
-    pool = torch.zeros(sum(counts), case.kv_heads, 2 * page_size, case.dim, dtype=q.dtype)
-    _kernels.cpu_attn_reshape_and_cache(k, v, *pool.chunk(2, dim=2), slots, "vec", 1.0, 1.0, "auto")
+    kind, dtype = ("fp8_e4m3", torch.uint8) if case.stored is INT8 else ("auto", q.dtype)
+    pool = torch.zeros(sum(counts), case.kv_heads, 2 * page_size, case.dim, dtype=dtype)
+    _kernels.cpu_attn_reshape_and_cache(k, v, *pool.chunk(2, dim=2), slots, "vec", 1.0, 1.0, kind)
 
     out, lengths = torch.empty_like(q), torch.tensor(case.lengths).int()
     starts = torch.arange(0, len(q) + 1, case.queries).int()
     # vLLM plans once for all layers, so this is not timed.
     sizes = len(counts), case.heads, case.kv_heads, case.dim
-    plan = _kernels.get_scheduler_metadata(*sizes, lengths, q.dtype, starts, True, -1, "vec", True, None, "auto")
-    rest = out, starts, lengths, case.dim**-0.5, True, None, -1, table, 0.0, plan, None, None, 1.0, 1.0, "auto"
+    plan = _kernels.get_scheduler_metadata(*sizes, lengths, q.dtype, starts, True, -1, "vec", True, None, kind)
+    rest = out, starts, lengths, case.dim**-0.5, True, None, -1, table, 0.0, plan, None, None, 1.0, 1.0, kind
     calls = [
         partial(_kernels.cpu_attention_with_kv_cache, q, *pool.clone().chunk(2, dim=2), *rest)
         for _ in range(case.work.copies)
@@ -37,5 +39,8 @@ def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
+    """Its only quantised cache is fp8, which needs AVX-512."""
+    if case.stored is INT4 or (case.stored is INT8 and _LIBRARY == "_C_AVX2"):
+        return
     for page_size in 32, 128:
         yield _with_pages_of(case, page_size)

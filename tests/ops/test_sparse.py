@@ -87,6 +87,21 @@ def test_rescoring_every_page_holds_nearly_as_much_attention_as_the_best_choice(
     assert np.take_along_axis(masses, chosen(batch), 1).sum() > 0.95 * best
 
 
+def test_a_page_that_mattered_lately_is_found_though_its_anchor_hides_it():
+    (k, [plain, hidden]), found = (normal(6400, 1, 64), normal(2, 1, 1, 64)), []
+    k[3200:3264] += 2 * plain[0] - hidden[0]
+    k[3210] = 2 * hidden[0] + 2 * plain[0]
+    for sparse in Sparse(), Sparse(recall=False):
+        cache = octavo.KVCache(1, 1, 64, 8192)
+        append(cache, parent := cache.new_sequence(), k)
+        for q in plain, -plain, -plain:
+            octavo.attention(q, cache, 0, append(cache, parent, k[:1]), sparse=sparse)
+        step = append(cache, child := cache.fork(parent), k[:1])
+        assert_same_bits(*(octavo.attention(hidden - plain / 2, cache, 0, step, sparse=sparse) for _ in range(2)))
+        found.append(50 in cache.chosen_pages(0, child))
+    assert found == [True, False]
+
+
 def anchor_scores(anchor, q, pages, importance):
     """[heads, pages], as KTransformers defines them, from keys [pages, tokens, heads, dim]."""
     best = np.argsort(-importance.T.reshape(pages.shape[:3]), 1)[:, :2, :, None]

@@ -222,9 +222,9 @@ class KVCache:
         self.backlog.wait()
         with LOCK:
             parent = self._find_written(sequence)
-            own_tails = tails.forked(self.store, parent)
+            own = tails.forked(self.store, parent), parent.choices.forked()
             child = self._sequences[self.new_sequence()]
-            child.tails, child.choices.priors = own_tails, parent.choices.priors.copy()
+            child.tails, child.choices = own
             child.length, child.written[:] = parent.length, parent.length
             child.table = parent.table[: self._pages_for(parent.length)].copy()
             for page in child.table.tolist():

@@ -25,7 +25,7 @@ class Retrieval:
     def prepare(self, members: Iterable[Choices]) -> None:
         """A graph may replay a sparse call on any sequence that is extended."""
         for choices in members if self._most_choosers else ():
-            choices.make_room(self._store.shape.layers, self._most_choosers * self._store.shape.pages)
+            choices.make_room(self._store.shape.layers, self._most_choosers, self._store.shape.pages)
 
     def narrow(
         self, sparse: Sparse, layer: int, queries: np.ndarray, batch: PackedBatch, scoring: Scoring

@@ -8,7 +8,8 @@ from octavo.cpu.retrieval.launches import ANCHORS, Rules
 SCOPES = "layer", "kv_head", "q_head"
 _MOST_TOKENS = 1 << 40
 _DEFAULT_BUDGET = 0.125
-_DEFAULT_RESCORE = 4
+_DEFAULT_RESCORE = 2.5
+_MOST_RESCORE = 1e6  # beyond which every page is a candidate anyway
 
 
 def _share(value: object, name: str) -> float:
@@ -31,7 +32,8 @@ class Sparse:
     local: int = 64
     anchor: str = "blend"
     anchor_keys: int = 4
-    rescore: int | None = None
+    rescore: float | None = None
+    recall: bool = True
     scope: str = "kv_head"
     layer_step: int = 1
     token_step: int = 1
@@ -49,16 +51,16 @@ class Sparse:
         fields["budget"] = _DEFAULT_BUDGET if self.budget is self.tokens is None else self.budget
         for name in "budget", "shortlist":
             fields[name] = None if fields[name] is None else _share(fields[name], name)
+        if self.rescore is not None:
+            fields["rescore"] = min(finite_number(self.rescore, "rescore", 1), _MOST_RESCORE)
         bounds = dict.fromkeys(["first", "local", "dense_layers"], (0, _MOST_TOKENS))
         bounds |= dict.fromkeys(["tokens", "layer_step", "token_step"], (1, _MOST_TOKENS))
-        for name, (least, most) in (
-            bounds | dict.fromkeys(["anchor_keys", "rescore", "max_queries"], (1, 1024))
-        ).items():
-            if fields[name] is not None or name not in ("tokens", "rescore"):
+        for name, (least, most) in (bounds | dict.fromkeys(["anchor_keys", "max_queries"], (1, 1024))).items():
+            if fields[name] is not None or name != "tokens":
                 fields[name] = whole_number(fields[name], name, least, most)
 
     @property
-    def candidates(self) -> int:
+    def candidates(self) -> float:
         """For each page of the budget. KTransformers' anchors choose by themselves, unless they are told otherwise."""
         return self.rescore or (_DEFAULT_RESCORE if self.anchor == "blend" else 1)
 
@@ -74,7 +76,7 @@ class Sparse:
         source = layer - (layer - self.dense_layers) % self.layer_step
         return Rules(
             *(-1, self.budget or 0.0, budget, first, local, self.max_queries, self.candidates, choosers),
-            *(self.anchor == "blend", layer, source, layer == source, self.token_step),
+            *(self.anchor == "blend", layer, source, layer == source, self.token_step, bool(self.recall)),
         )
 
 

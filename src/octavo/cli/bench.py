@@ -8,7 +8,7 @@ from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, Case, MlpCase
 from octavo.bench.timing import interleave, peak_rate, read_bandwidth
 from octavo.cli.info import machine
 from octavo.cli.terminal import report_compiling
-from octavo.formats import BF16, F16, F32
+from octavo.formats import BF16, F16, F32, INT4, INT8
 
 
 def _cases() -> list[Case]:
@@ -16,7 +16,7 @@ def _cases() -> list[Case]:
     for stored in F16, BF16:
         cases += [AttentionCase(stored, lengths) for lengths in [(2048,), (32768,), RAGGED_LENGTHS]]
         cases += [AttentionCase(stored, (2048,), queries=2048), *(MlpCase(stored, tokens) for tokens in (1, 30, 512))]
-    return cases
+    return cases + [AttentionCase(stored, (32768,)) for stored in (INT8, INT4)]
 
 
 def bench(only: Annotated[str, typer.Option(help="Run the rows that contain this, such as 'bf16 MLP'.")] = "") -> None:

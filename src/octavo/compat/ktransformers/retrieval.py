@@ -67,7 +67,7 @@ class Retriever:
         rules = Rules(picks, 0.0, 0, first, local, 1, 1, choosers, False, slot, slot, fresh, 1)
         choices = [self._choices[row] for row in range(len(lengths))]
         for own, row, length in zip(choices, table, lengths, strict=True):
-            own.make_room(self._shape.layers, choosers * most_pages)
+            own.make_room(self._shape.layers, choosers, most_pages)
             if fresh and "_dynamic" in vars(self):
                 (anchors, stamps), blocks = self._dynamic, row[: length // pages.page_size]
                 current = np.where(stamps[blocks, layer] == pages.versions[blocks, layer] + 1, blocks, -1)

@@ -12,6 +12,8 @@ from octavo.formats import I32
 
 ESTIMATING, RESCORING = range(2)  # the stages that score pages
 ITEM_COLUMNS = 32
+SHELF_PAGES = 32
+MOST_RECALLED = 16
 
 
 class Policy(Record):
@@ -21,22 +23,23 @@ class Policy(Record):
     first_pages: int
     local_pages: int
     most_queries: int
-    candidates: int  # for each page of the budget, which are scored again on their keys; or 1
+    candidates: float  # for each page of the budget, which are scored again on their keys; or 1
     choosers: int
     normalised: int  # whether a chooser adds up its heads' softmaxes, rather than their scores
     slot: int  # of the `Choice` that the call writes
     source_slot: int  # and of the one that it may reuse
     may_choose: int
     token_step: int
+    recalls: int
 
 
 class Index(Record):
-    """Summaries of full pages. Each array is [layer][page][KV head], apart from the counts of writes."""
+    """Summaries of full pages. They are [layer][shelf][KV head][page], so that one head's read on unbroken."""
 
     versions: Int64s  # [page][layer]
     stamps: Int64s  # the version that was summarised
     layers: int
-    pages: int
+    pages: int  # in whole shelves
     anchors: Bytes  # f16: a centre and perhaps a radius, which score `q · centre + |q| · radius`
     anchor_numbers: int
     sketches: Bytes  # the keys of each sheet, as an int4 panel; or null
@@ -52,13 +55,15 @@ class Index(Record):
 
 
 class Choice(Record):
-    """What a sequence remembers for one layer. Each chooser's columns follow, as int32."""
+    """What a sequence remembers for one layer. Two lists of `Recalled` for each chooser follow, then its columns."""
 
     length: int  # of the sequence when the choice was made; or 0, if there is none
     choosers: int
     count: int
     window: int
     used_at: int  # the length of the sequence when it last attended
+    turn: int  # which list the latest choice wrote. It read the other, so making it again gives the same pages.
+    warm: int  # whether that other list holds anything
     # What the prompt found important, for its first `known` columns. The pointers may be null.
     known: int
     query_heads: int
@@ -66,6 +71,11 @@ class Choice(Record):
     anchors: Bytes  # f16 [row][query head][depth]
     shortlists: int
     shortlisted: Bytes  # [column][chooser]
+
+
+class Recalled(Record):
+    column: int
+    warmth: float
 
 
 class Holder(Record):
@@ -119,8 +129,13 @@ def choice_of(entry: Entry, slot: int) -> Choice:
 
 
 @native
+def recalled_by(choice: Choice, chooser: int, turn: int) -> Recalled:
+    return Recalled.at(choice[1].memory)[(2 * chooser + turn) * MOST_RECALLED]
+
+
+@native
 def chosen_columns(choice: Choice, chooser: int) -> View:
-    return choice[1].memory.cast(I32).after(chooser * choice.count)
+    return recalled_by(choice, choice.choosers, 0).memory.cast(I32).after(chooser * choice.count)
 
 
 @native
@@ -130,10 +145,10 @@ def scoring_heads(job: Retrieval) -> int:
 
 
 @native
-def find_item(first_items: View, sequences: int, item: int) -> tuple[int, int]:
-    """An item's sequence, and its number among that sequence's."""
-    low, high = 0, sequences
+def last_at_most(ascending: View, count: int, number: int) -> int:
+    """The place of the last element that does not exceed `number`; or 0."""
+    low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if first_items[middle] <= item else (low, middle)
-    return low, item - first_items[low]
+        low, high = (middle, high) if ascending[middle] <= number else (low, middle)
+    return low

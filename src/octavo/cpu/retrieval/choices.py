@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.cpu.retrieval.arguments import Choice, Slots
+from octavo.cpu.retrieval.arguments import MOST_RECALLED, Choice, Recalled, Slots
 from octavo.cpu.runtime.memory import address_of, reserve, round_up
 from octavo.cpu.simd import GRANULE
 from octavo.formats import I32, I64
 
 _HEADER = Choice.size // I64.bytes
-_PRIOR_AT = 5  # the field `known`
+_PRIOR_AT = 7  # the field `known`
+_RECALL_WORDS = 2 * MOST_RECALLED * Recalled.size // I32.bytes  # of a chooser
 
 
 class Prior(NamedTuple):
@@ -44,8 +45,20 @@ class Choices:
         self._headers = self._columns = np.zeros((0, 0), np.int64)
         self._memories: list[np.ndarray] = []  # a queued call may be reading an earlier one
 
-    def make_room(self, slots: int, columns: int) -> None:
-        """For this many columns in each slot, over all its choosers. Only those that are used take memory."""
+    def make_room(self, slots: int, choosers: int, pages: int) -> None:
+        """Only what is used takes memory."""
+        self._reserve(slots, choosers * (pages + _RECALL_WORDS))
+
+    def forked(self) -> "Choices":
+        child = Choices()
+        child.priors = self.priors.copy()
+        if self._headers[:, :1].any():
+            child._reserve(*self._columns.shape)
+            used = (self._headers[:, 1] * (self._headers[:, 2] + _RECALL_WORDS)).max()
+            child._headers[:], child._columns[:, :used] = self._headers, self._columns[:, :used]
+        return child
+
+    def _reserve(self, slots: int, columns: int) -> None:
         if self._columns.shape[1] < columns:
             slot_bytes = round_up(Choice.size + columns * I32.bytes, I64.bytes)
             self._memories.append(memory := reserve(Slots.size + slots * slot_bytes, huge_pages=False))
@@ -73,10 +86,8 @@ class Choices:
 
     def attended(self, slot: int, page_size: int) -> np.ndarray | None:
         """[choosers, pages]: the columns of the slot's last call, if there has been one."""
-        _, choosers, count, window, used_at = self._headers[slot, :_PRIOR_AT] if len(self._headers) else [0] * _PRIOR_AT
+        _, choosers, count, window, used_at = self._headers[slot, :5] if len(self._headers) else [0] * 5
         if not used_at:
             return None
-        recent = np.arange(window, -(-used_at // page_size), dtype=np.int32)
-        return np.hstack(
-            [self._columns[slot, : choosers * count].reshape(choosers, count), np.tile(recent, (choosers, 1))]
-        )
+        listed = self._columns[slot, choosers * _RECALL_WORDS :][: choosers * count].reshape(choosers, count)
+        return np.hstack([listed, np.tile(np.arange(window, -(-used_at // page_size), dtype=np.int32), (choosers, 1))])

@@ -4,11 +4,12 @@ import math
 
 from octavo.cpu.batches import Entry, entry_of
 from octavo.cpu.retrieval.arguments import Choice, Retrieval, Search, choice_of, chosen_columns
+from octavo.cpu.retrieval.recall import promote, remember
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.simd import GRANULE, Record, Tile, View, fma, full, iota, maximum, native, unrolled, where, zeros
 from octavo.cpu.simd.emit import INT32
 from octavo.cpu.simd.math import rough_exp
-from octavo.formats import I32
+from octavo.formats import F32, I32
 
 _LEAST, _MOST = -(1 << 31), (1 << 31) - 1
 
@@ -89,7 +90,7 @@ def _demote_unlisted(job: Retrieval, choice: Choice, chooser: int, columns: View
 
 
 @native
-def _choose(narrowing: Narrowing, entry: Entry, search: Search, chooser: int, columns: View) -> None:
+def _choose(narrowing: Narrowing, entry: Entry, search: Search, chooser: int, columns: View, spare: View) -> None:
     """Leave in `columns` the first pages, the best of the rest, and the window's full pages."""
     job, recent = narrowing.search, search.full_pages - search.window
     rest = search.candidates if narrowing.rescored else search.window - search.first
@@ -99,8 +100,13 @@ def _choose(narrowing: Narrowing, entry: Entry, search: Search, chooser: int, co
     sums = _add_up(job, entry, search, chooser, count, job.policy.normalised + narrowing.rescored > 0).after(
         search.first
     )
+    choice = choice_of(entry, job.policy.slot)
+    if job.policy.recalls and narrowing.rescored:
+        remember(choice, search, chooser, columns.after(search.first), sums, spare)
     for place in range(0, rest, GRANULE):
         sums.cast(I32).after(place).store(_ranks(sums.after(place).load(GRANULE)))
+    if job.policy.recalls and not narrowing.final:
+        promote(choice, search, chooser, sums.cast(I32))
     _demote_unlisted(job, choice_of(entry, job.layer), chooser, columns.after(search.first), sums.cast(I32), rest)
     _keep_best(columns.after(search.first), sums.cast(I32), rest, kept)
     for number in range(recent):
@@ -120,7 +126,7 @@ def narrow_pages(narrowing: Narrowing, item: int, scratch: View) -> None:
         return
     columns, table = narrowed.columns.after(chooser * search.stride), narrowed.table.after(chooser * search.stride)
     if search.fresh:
-        _choose(narrowing, entry, search, chooser, columns)
+        _choose(narrowing, entry, search, chooser, columns, table.cast(F32))
     if narrowing.final:
         own = choice_of(entry, job.policy.slot)
         chosen = columns if search.fresh else chosen_columns(choice_of(entry, job.policy.source_slot), chooser)

@@ -8,7 +8,7 @@ import numpy as np
 from octavo.cpu.batches import AnyBatch, Batch, Entry
 from octavo.cpu.codes import panel_bytes
 from octavo.cpu.pages import SHEET_TOKENS, AnyPages
-from octavo.cpu.retrieval.arguments import ITEM_COLUMNS, Index, Policy, Retrieval, Search
+from octavo.cpu.retrieval.arguments import ITEM_COLUMNS, SHELF_PAGES, Index, Policy, Retrieval, Search
 from octavo.cpu.retrieval.choosing import Narrowing, narrow_pages
 from octavo.cpu.retrieval.plan import plan_retrieval
 from octavo.cpu.retrieval.scores import estimate_pages, rescore_pages
@@ -41,11 +41,15 @@ class PageIndex:
         numbers, sketch_bytes = depth * (2 if mix[-1] else 1), panel_bytes(INT4, depth, tokens)
         sketches = pages.page_size // tokens * (sketched and pages.formats.keys is not INT4)
         sizes = pages.heads * numbers * F16.bytes, pages.heads * sketches * sketch_bytes
-        self._memory = reserve_array(versions.shape, versions.dtype), *(reserve(versions.size * size) for size in sizes)
+        layers, count = versions.shape[1], round_up(pages.page_count, SHELF_PAGES)
+        self._memory = (
+            reserve_array(versions.shape, versions.dtype),
+            *(reserve(layers * count * size) for size in sizes),
+        )
         stamps, anchors, sketches_at = map(address_of, self._memory)
-        self.page_bytes = versions.shape[1] * (sum(sizes) + I64.bytes)  # over all layers
+        self.page_bytes = layers * (sum(sizes) + I64.bytes)  # over all layers
         self.record = Index.pack(
-            *(address_of(versions), stamps, *versions.shape[::-1], anchors, numbers),
+            *(address_of(versions), stamps, layers, count, anchors, numbers),
             *(sketches_at if sketches else 0, sketch_bytes, depth, *mix, anchor_keys if mix[3] else 0),
         )
 
@@ -59,13 +63,14 @@ class Rules(NamedTuple):
     first_pages: int
     local_pages: int
     most_queries: int
-    candidates: int
+    candidates: float
     choosers: int
     normalised: bool
     slot: int
     source_slot: int
     may_choose: bool
     token_step: int
+    recalls: bool = False
 
 
 class NarrowedBatch(AnyBatch):

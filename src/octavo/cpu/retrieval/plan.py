@@ -31,7 +31,7 @@ def _size_up(job: Retrieval, entry: Entry, search: Search) -> None:
     search.first = min(policy.first_pages, search.window)
     budget, rest = math.ceil(pages * _SHARE_SLACK * policy.share) + policy.pages, search.window - search.first
     search.picks = min(policy.picks if policy.picks >= 0 else max(budget - (pages - rest), 0), rest)
-    search.candidates = min(search.picks + (policy.candidates - 1) * max(budget, search.picks), rest)
+    search.candidates = min(search.picks + math.ceil((policy.candidates - 1) * budget), rest)
     search.stride = (pages + ITEM_COLUMNS + GRANULE) & -GRANULE
 
 
@@ -45,6 +45,8 @@ def _decide(job: Retrieval, entry: Entry, search: Search) -> None:
     if entry.tokens > policy.most_queries or search.first + search.picks == search.window:
         own.length = own.count = own.window = 0
     elif policy.may_choose and not (known and 0 < age < policy.token_step):
+        if age or not known:
+            own.turn, own.warm = 1 - own.turn, 1 if known else 0
         search.fresh, own.length = 1, entry.length
         own.count, own.window = search.first + search.picks, search.window
     elif known:

@@ -12,29 +12,35 @@ from octavo.cpu.retrieval.arguments import (
     ESTIMATING,
     ITEM_COLUMNS,
     RESCORING,
+    SHELF_PAGES,
     Choice,
     Retrieval,
     Search,
     choice_of,
-    find_item,
+    last_at_most,
     scoring_heads,
 )
 from octavo.cpu.retrieval.summaries import anchor_of, refresh, sheet_tokens, sketch_of
 from octavo.cpu.rows import read_row
 from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.simd import GRANULE, View, fma, full, maximum, native, outlined, zeros
+from octavo.cpu.simd import GRANULE, Tile, View, fma, full, maximum, native, outlined, unrolled, zeros
 from octavo.cpu.simd.math import rough_exp, rough_log
 from octavo.cpu.simd.scattered import column_panel, runs
+from octavo.cpu.simd.shuffles import reduce_rows
+from octavo.cpu.simd.tile import stack
 from octavo.formats import F16, F32, I64, INT4, U8
 
-_BAND_ROWS = 4 * TILE_ROWS
+_ROWS_TOGETHER = 4
+_BAND_ROWS = _ROWS_TOGETHER * TILE_ROWS
 _TABLE_ENTRIES = ITEM_COLUMNS + 4 * COLUMN_OVERRUN  # products and prefetches read past the last
 
 
 @native
 def _find(job: Retrieval, stage: int, item: int) -> tuple[int, int]:
-    sequences = Batch.at(job.batch).sequences
-    return find_item(job.first_items.after(stage * (sequences + 1)), sequences, item)
+    """An item's sequence, and its number among that sequence's."""
+    first_items = job.first_items.after(stage * (Batch.at(job.batch).sequences + 1))
+    sequence = last_at_most(first_items, Batch.at(job.batch).sequences, item)
+    return sequence, item - first_items[sequence]
 
 
 @native
@@ -90,9 +96,9 @@ def estimate_pages(job: Retrieval, item: int, scratch: View, formats: PageFormat
         anchors[place] = anchor_of(job, entry.table[min(first + place, stop - 1)], 0).address
         upcoming[place] = anchors[place] - place * run_bytes
     for head in range(heads):
-        panel = column_panel(F16, head * run_bytes, summed, anchors, partials)
+        panel = column_panel(F16, head * SHELF_PAGES * run_bytes, summed, anchors, partials)
         for place in range(_TABLE_ENTRIES if head + 1 < heads else 0):
-            upcoming[place] += run_bytes
+            upcoming[place] += SHELF_PAGES * run_bytes
         ahead = runs(upcoming, run_bytes).with_stride(ITEM_COLUMNS * run_bytes)
         for start in range(0, entry.tokens * group, _BAND_ROWS):
             rows = min(_BAND_ROWS, entry.tokens * group - start)
@@ -106,16 +112,45 @@ def estimate_pages(job: Retrieval, item: int, scratch: View, formats: PageFormat
                 _score_own_anchors(job, choice_of(entry, job.layer), query, left.row(row), first, stop, scores)
 
 
+@unrolled
+def _highest(logits: View) -> Tile:
+    return stack([logits.row(row).load(GRANULE).fold(maximum) for row in range(_ROWS_TOGETHER)])
+
+
+@unrolled
+def _weights(logits: View, tops: View) -> Tile:
+    return stack(
+        [rough_exp(logits.row(row).load(GRANULE), tops[row]).fold(Tile.__add__) for row in range(_ROWS_TOGETHER)]
+    )
+
+
+@unrolled
+def _tops(highest: Tile, totals: View) -> tuple[Tile, Tile]:
+    """Each row's highest logit, counting its total so far as one; and that total's weight."""
+    earlier = totals.load_short(_ROWS_TOGETHER)
+    tops = maximum(reduce_rows(highest, maximum), earlier)
+    return tops, rough_exp(earlier, tops)
+
+
+@unrolled
+def _sums(weights: Tile) -> Tile:
+    return reduce_rows(weights, Tile.__add__)
+
+
 @native
-def _log_sum(logits: View, count: int, earlier: float) -> float:
-    """Roughly, the logarithm of the sum of the exponentials of `logits` and `earlier`."""
-    highest = full(earlier, GRANULE)
-    for token in range(0, count, GRANULE):
-        highest = maximum(logits.after(token).load(GRANULE), highest)
-    top, sums = highest.max(), zeros(1, GRANULE)
-    for token in range(0, count, GRANULE):
-        sums += rough_exp(logits.after(token).load(GRANULE), top)
-    return top + rough_log(sums.sum() + rough_exp(earlier, top))
+def _add_log_sums(totals: View, logits: View, count: int, first: bool) -> None:
+    """Roughly, for a few rows: the log of the sum of the exponentials of `logits` and, unless `first`, the total."""
+    if first:
+        totals.store(full(-math.inf, GRANULE))
+    highest = _highest(logits)
+    for token in range(GRANULE, count, GRANULE):
+        highest = maximum(_highest(logits.after(token)), highest)
+    tops, earlier = _tops(highest, totals)
+    totals.store(tops)
+    weights = _weights(logits, totals)
+    for token in range(GRANULE, count, GRANULE):
+        weights += _weights(logits.after(token), totals)
+    totals.store(tops + rough_log(_sums(weights) + earlier))
 
 
 @Kernel
@@ -133,7 +168,9 @@ def rescore_pages(job: Retrieval, item: int, scratch: View) -> None:
     )
     logits, depth = scratch.cast(F32).with_stride(SHEET_TOKENS), job.index.depth
     outputs = logits.row(_BAND_ROWS).cast(I64)
-    left = logits.row(_BAND_ROWS + 1).with_stride(2 * depth)
+    totals, left = logits.row(_BAND_ROWS + 1), logits.row(_BAND_ROWS + 2).with_stride(2 * depth)
+    for row in range(_BAND_ROWS):  # the rows past the last are summed too, and subnormals there would be slow
+        logits.row(row).store(zeros(1, SHEET_TOKENS))
     for start in range(0, entry.tokens * group, _BAND_ROWS):
         rows = min(_BAND_ROWS, entry.tokens * group - start)
         for row in range(rows):
@@ -148,7 +185,8 @@ def rescore_pages(job: Retrieval, item: int, scratch: View) -> None:
                 upcoming = sketch_of(job, entry, stored_head, following)
                 rounded, codes = round_left(left, sketch.cast(INT4), rows, depth, False, left.row(_BAND_ROWS).cast(U8))
                 multiply(logits, rounded, codes, rows, depth, tokens, False, upcoming)
-                for row in range(rows):
-                    score = search.scores.after(outputs[row] + place)
-                    score[0] = _log_sum(logits.row(row), tokens, score[0] if offset else -math.inf)
+                for row in range(0, rows, _ROWS_TOGETHER):
+                    _add_log_sums(totals.after(row), logits.row(row), tokens, offset == 0)
                 sketch = upcoming
+            for row in range(rows):
+                search.scores[outputs[row] + place] = totals[row]

@@ -7,7 +7,7 @@ from octavo.cpu.batches import Entry
 from octavo.cpu.codes import LARGEST_F16, decode, encode
 from octavo.cpu.pages import SHEET_TOKENS, PageFormat, body_sheet, key_panel
 from octavo.cpu.product import DEPTH_STEP, cell
-from octavo.cpu.retrieval.arguments import Retrieval
+from octavo.cpu.retrieval.arguments import SHELF_PAGES, Retrieval
 from octavo.cpu.simd import GRANULE, Tile, View, maximum, native, outlined, unrolled, zeros
 from octavo.cpu.simd.dots import Dot
 from octavo.cpu.simd.emit import target
@@ -24,7 +24,8 @@ def sheet_tokens(job: Retrieval) -> int:
 
 @native
 def _place(job: Retrieval, page: int, head: int) -> int:
-    return (job.layer * job.index.pages + page) * job.pages.geometry.heads + head
+    shelf = (job.layer * job.index.pages + page) // SHELF_PAGES
+    return (shelf * job.pages.geometry.heads + head) * SHELF_PAGES + page % SHELF_PAGES
 
 
 @native

@@ -89,6 +89,11 @@ class View(Value):
         kind = ir.VectorType(codec.stored, lanes)
         return codec.decode(Tile([self.after(column).read(kind) for column in range(0, columns, lanes)]))
 
+    def load_short(self, columns: int) -> Tile:
+        """One vector, which may be narrower than the target's."""
+        codec = CODECS[self.format]
+        return codec.decode(Tile([self.read(ir.VectorType(codec.stored, columns))]))
+
     def load_rows(self, rows: int, columns: int) -> Tile:
         return Tile([part for row in range(rows) for part in self.row(row).load(columns).parts], rows)
 
