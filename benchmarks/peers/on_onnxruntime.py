@@ -21,7 +21,7 @@ onnxruntime.set_global_thread_pool_sizes(thread_count(), 1)  # or each session's
 
 def _quantised(tokens: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """[1, heads, tokens, dim], and the scales."""
-    numbers = np.float32(tokens.swapaxes(0, 1)[None], order="C")
+    numbers = np.ascontiguousarray(tokens.swapaxes(0, 1)[None], np.float32)
     scales = abs(numbers).max(2, keepdims=True) / (2 ** (bits - 1) - 1)
     codes = (numbers / scales).round().astype(np.int8)
     return codes if bits == 8 else ((codes[..., ::2] + 8) | (codes[..., 1::2] + 8) << 4).view(np.uint8), scales
@@ -43,7 +43,7 @@ def _bound(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray],
     for bind, arrays in (binding.bind_input, inputs), (binding.bind_output, _outputs(inputs, out)):
         for name, x in arrays.items():
             bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
-    return partial(lambda _: session.run_with_iobinding(binding), inputs)
+    return partial(lambda *_: session.run_with_iobinding(binding), inputs, out)  # a binding keeps no array alive
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
