@@ -20,6 +20,7 @@ from octavo.formats import F32, I32, U8, Coded
 # A row of the rounded left operand: its scale and what the minima add, in a cache line, and then its integers.
 _SCALE, _ADDED = range(2)
 _ROWS_TOGETHER = 4  # are rounded, to share the work of reducing their lanes
+_FETCHED_LINES = 2  # in each step of rounding: about what memory delivers meanwhile
 _BYTE_RUN = 32  # of the summed axis, after which sums of bytes' products could leave 16 bits
 
 
@@ -110,16 +111,30 @@ def _no_integers() -> Tile:
     return _no_floats().reinterpret(INT32)
 
 
+@unrolled
+def _fetch(ahead: View) -> View:
+    """Its stride is the distance between prefetches."""
+    for line in range(_FETCHED_LINES):
+        ahead.row(line).prefetch()
+    return ahead.row(_FETCHED_LINES)
+
+
 @outlined
-def round_left(left: View, panel: View, rows: int, depth: int, careful: bool, spare: View) -> tuple[View, View]:
+def round_left(
+    left: View, panel: View, rows: int, depth: int, careful: bool, upcoming: View, spare: View
+) -> tuple[View, View, View]:
     """The two operands of the product of fp32 rows and a panel of codes. `depth` is whole granules.
 
+    The start of `upcoming` is prefetched meanwhile, and the rest of it is returned too.
     With `careful` there is one row, and a range that it multiplies by zero may hold anything.
     """
     element, factors = _element_of(panel), spare.cast(F32)
     floats, limit = factors.after(GRANULE).with_stride(depth), _limit(element, depth)
     rounded = floats.row(2).cast(U8).with_stride(CACHE_LINE + depth * _left_bytes(element))
     _load_ranges(element, ranges_of(panel, depth), depth, floats)
+    lines = depth // GRANULE * 2 * _FETCHED_LINES
+    ahead = upcoming.with_stride(CACHE_LINE if 2 * lines * CACHE_LINE <= upcoming.stride else CACHE_LINE // 4)
+    fetched = min(lines * ahead.stride, upcoming.stride)
     for k in range(depth if careful else 0):
         if left[k] == 0:
             floats[0, k] = floats[1, k] = 0.0
@@ -127,12 +142,19 @@ def round_left(left: View, panel: View, rows: int, depth: int, careful: bool, sp
         lefts, highs, sums, totals = _some_rows(left, first, rows), _no_floats(), _no_floats(), _no_integers()
         for k in range(0, depth, GRANULE):
             highs, sums = _survey(highs, sums, lefts, floats, k)
+            ahead = _fetch(ahead)
         largest, added = _reduce(highs, sums)
         factors.store(limit / largest)
         for k in range(0, depth, GRANULE):
             totals = _round_granule(element, totals, rounded.at(first, CACHE_LINE), lefts, floats, factors, k)
+            ahead = _fetch(ahead)
         _store_headers(element, rounded.row(first), largest / limit, added, totals, factors)
-    return rounded, _as_codes(element, words_of(element, panel, depth))
+        ahead = ahead.with_stride(0)
+    return (
+        rounded,
+        _as_codes(element, words_of(element, panel, depth)),
+        upcoming.after(fetched).with_stride(upcoming.stride - fetched),
+    )
 
 
 @unrolled

@@ -39,7 +39,7 @@ def _score_sheet(
     (width, upcoming), rows, depth = rest, desk.band.rows, call.pages.geometry.key_depth
     keys = key_panel(call.pages, formats, sheet)
     if isinstance(formats.keys, Coded):
-        queries, keys = round_left(queries, keys, rows, depth, False, desk.rest)
+        queries, keys, upcoming = round_left(queries, keys, rows, depth, False, upcoming, desk.rest)
     multiply(scores, queries, keys, rows, depth, width, False, upcoming)
 
 
@@ -78,7 +78,9 @@ def _add_codes(
     call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
 ) -> None:
     geometry, rows = call.pages.geometry, desk.band.rows
-    left, codes = round_left(weights, values, rows, geometry.sheet_tokens, desk.band.careful != 0, desk.rest)
+    left, codes, upcoming = round_left(
+        weights, values, rows, geometry.sheet_tokens, desk.band.careful != 0, upcoming, desk.rest
+    )
     multiply(sums, left, codes, rows, geometry.sheet_tokens, geometry.value_width, True, upcoming)
 
 

@@ -183,8 +183,10 @@ def rescore_pages(job: Retrieval, item: int, scratch: View) -> None:
                 following = columns[place] * size + offset + tokens
                 following = following if offset + tokens < size else columns[min(place + 1, stop - 1)] * size
                 upcoming = sketch_of(job, entry, stored_head, following)
-                rounded, codes = round_left(left, sketch.cast(INT4), rows, depth, False, left.row(_BAND_ROWS).cast(U8))
-                multiply(logits, rounded, codes, rows, depth, tokens, False, upcoming)
+                rounded, codes, ahead = round_left(
+                    left, sketch.cast(INT4), rows, depth, False, upcoming, left.row(_BAND_ROWS).cast(U8)
+                )
+                multiply(logits, rounded, codes, rows, depth, tokens, False, ahead)
                 for row in range(0, rows, _ROWS_TOGETHER):
                     _add_log_sums(totals.after(row), logits.row(row), tokens, offset == 0)
                 sketch = upcoming
