@@ -14,8 +14,8 @@ LEVELS = {"int8": 255, "int4": 15}
 
 
 @pytest.fixture(params=["int8", "int4"])
-def dtype(request, kernels):
-    if kernels == "triton" and request.param != "int8":
+def dtype(request):
+    if request.node.get_closest_marker("gpu") and request.param != "int8":
         pytest.skip("a GPU has only int8")
     return request.param
 

@@ -81,7 +81,7 @@ def test_assisted_decoding():
     assert_same_generation(model, inputs, assistant_model=patch(stock()), max_new_tokens=12)
 
 
-@pytest.mark.gpu
+@pytest.mark.every_device
 def test_an_int8_cache():
     model, ids = stock().half(), torch.randint(1, 99, (1, 70))
     expected = model(ids).logits[:, -1].detach()

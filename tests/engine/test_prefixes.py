@@ -150,3 +150,14 @@ def test_a_prefix_of_format_1_still_opens(tmp_path):
     llm = octavo.LLM(sine_model(tmp_path))
     prefix = llm.load(Path(__file__).parents[1] / "cache/format-1/prefix.safetensors")
     assert llm.generate("?", 5, prefix=prefix) == [llm.chat([{"role": "user", "content": "Hello?"}], 5)]
+
+
+def test_a_stream_that_is_collected_in_the_midst_of_an_eviction_harms_nothing(tiny_model, monkeypatch):
+    llm = octavo.LLM(tiny_model, capacity=512)
+    streams, unshared = [llm.stream(TEXT[:130], 99)], llm.cache.unshared_pages
+    next(streams[0])
+    llm.generate(TEXT[1:200], 1)
+    monkeypatch.setattr(llm.cache, "unshared_pages", lambda sequence: streams.clear() or unshared(sequence))
+    assert llm.generate(TEXT[2:300], 5) == octavo.LLM(tiny_model).generate(TEXT[2:300], 5)
+    llm.forget()
+    assert (streams, llm.cache.nbytes) == ([], 0)

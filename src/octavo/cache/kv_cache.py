@@ -85,7 +85,7 @@ class KVCache:
             self.value_dim > self.head_dim or formats.keys is not formats.values or formats.quantised
         ):
             raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
-        self.place, self.formats = named_device(device), formats  # whose kernels serve it
+        self.formats, self.place = formats, named_device(device)  # whose kernels serve it
         self.store = _allocate(shape, formats, self.values_in_keys, self.place)
         self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
         self._allocator = PageAllocator(pages)
@@ -200,9 +200,8 @@ class KVCache:
             if self.values_in_keys and not same_elements(values, keys[..., : self.value_dim]):
                 raise ValueError("v must be None or k[..., :value_dim], as this cache has values_in_keys")
             if self.place == CPU:
-                submit(
-                    "write", transfer.launches(self.store.pages, batch, layer, (keys, values), True), (self.backlog,)
-                )
+                launches = transfer.launches(self.store.pages, batch, layer, (keys, values), writing=True)
+                submit("write", launches, (self.backlog,))
             else:
                 launch = self.store.write(layer, keys, values, step.on_device())
                 submit_to_device("write", launch, transfer.admission(batch, layer, rows, True), (self.backlog,))
@@ -264,6 +263,7 @@ class KVCache:
             yield self._tokens_of(self._find_written(sequence))
 
     def restore(self, file: saved.SavedFile) -> int:
+        """`load`, for a caller that reads more from the file."""
         self.backlog.wait()
         with LOCK:
             sequence = self._sequences[self.new_sequence()]

@@ -31,7 +31,8 @@ class Retrieval:
         self, sparse: Sparse, layer: int, queries: np.ndarray, batch: PackedBatch, scoring: Scoring
     ) -> NarrowedBatch:
         pages, choosers = self._store.pages, sparse.choosers(self._store.shape.heads, queries.shape[1])
-        self._most_choosers = max(self._most_choosers, choosers)
+        # Room for any scope, so that no choice moves while a stream is using it.
+        self._most_choosers = max(self._most_choosers, queries.shape[1])
         self.prepare(member.choices for member in batch.members)
         if (kind := (sparse.anchor, sparse.anchor_keys, sparse.candidates > 1)) not in self._indices:
             self._indices[kind] = PageIndex(pages, *kind)

@@ -1,165 +1,18 @@
-"""The tile product's form for a cache's codes, which are read as they are stored.
-
-A range belongs to a step of the summed axis, so it can move to the left operand. That is then rounded to integers
-twice as wide as a code, with one scale for each row, and the sums are exact integer dots.
-"""
+"""The tile product's form for a cache's codes: exact integer dots, on the codes as they are stored."""
 
 from typing import Any
 
-from octavo.cpu.codes import per_word, ranges_of, words_of
+from octavo.cpu.codes import per_word
 from octavo.cpu.prefetching import prefetch, skip
+from octavo.cpu.rounding import ADDED, SCALE, element_of, left_bytes
 from octavo.cpu.runtime.memory import CACHE_LINE
-from octavo.cpu.simd import GRANULE, Tile, View, fma, maximum, native, outlined, unrolled, where, zeros
-from octavo.cpu.simd.bytewise import SMALLEST_SCALED, ByteDot, low_fields, repeated_word, store_rounded
+from octavo.cpu.simd import GRANULE, Tile, View, fma, native, unrolled, zeros
+from octavo.cpu.simd.bytewise import ByteDot, low_fields, repeated_word
 from octavo.cpu.simd.emit import INT32, target
-from octavo.cpu.simd.shuffles import reduce_rows
 from octavo.cpu.simd.target import Target
-from octavo.cpu.simd.tile import stack
-from octavo.formats import F32, I32, U8, Coded
+from octavo.formats import F32, I32, Coded
 
-# A row of the rounded left operand: its scale and what the minima add, in a cache line, and then its integers.
-_SCALE, _ADDED = range(2)
-_ROWS_TOGETHER = 4  # are rounded, to share the work of reducing their lanes
-_FETCHED_LINES = 2  # in each step of rounding: about what memory delivers meanwhile
 _BYTE_RUN = 32  # of the summed axis, after which sums of bytes' products could leave 16 bits
-
-
-@unrolled
-def _element_of(codes: View) -> Coded:
-    assert isinstance(codes.format, Coded)
-    return codes.format
-
-
-@unrolled
-def _left_bytes(element: Coded) -> int:
-    return element.code_bits // 4
-
-
-@unrolled
-def _origin(element: Coded) -> float:
-    """The code that the rounded operand counts from. The middle halves what rounding costs, which bytes need."""
-    return element.largest / 2 if _left_bytes(element) == 1 else 0.0
-
-
-@native
-def _limit(element: Coded, depth: int) -> int:
-    """Of the rounded operand, so that it fits its type, and its sums fit in 31 bits."""
-    return min((1 << 8 * _left_bytes(element) - 1) - 1, 0x7FFFFFFF // element.largest // depth - 1)
-
-
-@native
-def _load_ranges(element: Coded, ranges: View, depth: int, floats: View) -> None:
-    """The steps, and what the origin of each range stands for."""
-    for k in range(0, depth, GRANULE):
-        steps = ranges.after(k).load(GRANULE)
-        floats.after(k).store(steps)
-        floats.at(1, k).store(fma(steps, _origin(element), ranges.at(1, k).load(GRANULE)))
-
-
-@unrolled
-def _some_rows(left: View, first: Any, rows: Any) -> tuple[View, ...]:
-    """The last row stands in for any past the end."""
-    return tuple(left.row(where(first + n < rows, first + n, rows - 1)) for n in range(_ROWS_TOGETHER))
-
-
-@unrolled
-def _no_floats() -> Tile:
-    return zeros(_ROWS_TOGETHER, target().lanes)
-
-
-@unrolled
-def _survey(largest: Tile, added: Tile, lefts: tuple[View, ...], floats: View, k: Any) -> tuple[Tile, Tile]:
-    lanes, highs, sums = target().lanes, largest.vectors(), added.vectors()
-    for offset in range(0, GRANULE, lanes):
-        steps, origins = (floats.at(row, k + offset).load(lanes) for row in range(2))
-        for row, left in enumerate(lefts):
-            numbers = left.after(k + offset).load(lanes)
-            highs[row], sums[row] = maximum(abs(numbers * steps), highs[row]), fma(numbers, origins, sums[row])
-    return stack(highs), stack(sums)
-
-
-@unrolled
-def _round_granule(
-    element: Coded, totals: Tile, rounded: View, lefts: tuple[View, ...], floats: View, *rest: Any
-) -> Tile:
-    (factors, k), steps = rest, floats.after(rest[1]).load(GRANULE)
-    size, sums = _left_bytes(element), []
-    for row, left in enumerate(lefts):
-        shifted = store_rounded(rounded.at(row, k * size), left.after(k).load(GRANULE) * steps, factors[row], size)
-        sums.append(shifted.reinterpret(INT32).fold(Tile.__add__))
-    return totals + stack(sums)
-
-
-@unrolled
-def _store_headers(element: Coded, rounded: View, scales: Tile, added: Tile, totals: Tile, spare: View) -> None:
-    if _origin(element):  # the low 22 bits hold the sum of the integers
-        whole = reduce_rows(totals, Tile.__add__) + (1 << 21) & (1 << 22) - 1
-        added = fma((whole - (1 << 21)).to_floats(), scales * -_origin(element), added)
-    for field, numbers in (_SCALE, scales), (_ADDED, added):
-        spare.store(numbers)
-        for row in range(_ROWS_TOGETHER):
-            rounded.row(row).cast(F32)[field] = spare[row]
-
-
-@unrolled
-def _reduce(largest: Tile, added: Tile) -> tuple[Tile, Tile]:
-    return maximum(reduce_rows(largest, maximum), SMALLEST_SCALED), reduce_rows(added, Tile.__add__)
-
-
-@unrolled
-def _no_integers() -> Tile:
-    return _no_floats().reinterpret(INT32)
-
-
-@unrolled
-def _fetch(ahead: View) -> View:
-    """Its stride is the distance between prefetches."""
-    for line in range(_FETCHED_LINES):
-        ahead.row(line).prefetch()
-    return ahead.row(_FETCHED_LINES)
-
-
-@outlined
-def round_left(
-    left: View, panel: View, rows: int, depth: int, careful: bool, upcoming: View, spare: View
-) -> tuple[View, View, View]:
-    """The two operands of the product of fp32 rows and a panel of codes. `depth` is whole granules.
-
-    The start of `upcoming` is prefetched meanwhile, and the rest of it is returned too.
-    With `careful` there is one row, and a range that it multiplies by zero may hold anything.
-    """
-    element, factors = _element_of(panel), spare.cast(F32)
-    floats, limit = factors.after(GRANULE).with_stride(depth), _limit(element, depth)
-    rounded = floats.row(2).cast(U8).with_stride(CACHE_LINE + depth * _left_bytes(element))
-    _load_ranges(element, ranges_of(panel, depth), depth, floats)
-    lines = depth // GRANULE * 2 * _FETCHED_LINES
-    ahead = upcoming.with_stride(CACHE_LINE if 2 * lines * CACHE_LINE <= upcoming.stride else CACHE_LINE // 4)
-    fetched = min(lines * ahead.stride, upcoming.stride)
-    for k in range(depth if careful else 0):
-        if left[k] == 0:
-            floats[0, k] = floats[1, k] = 0.0
-    for first in range(0, rows, _ROWS_TOGETHER):
-        lefts, highs, sums, totals = _some_rows(left, first, rows), _no_floats(), _no_floats(), _no_integers()
-        for k in range(0, depth, GRANULE):
-            highs, sums = _survey(highs, sums, lefts, floats, k)
-            ahead = _fetch(ahead)
-        largest, added = _reduce(highs, sums)
-        factors.store(limit / largest)
-        for k in range(0, depth, GRANULE):
-            totals = _round_granule(element, totals, rounded.at(first, CACHE_LINE), lefts, floats, factors, k)
-            ahead = _fetch(ahead)
-        _store_headers(element, rounded.row(first), largest / limit, added, totals, factors)
-        ahead = ahead.with_stride(0)
-    return (
-        rounded,
-        _as_codes(element, words_of(element, panel, depth)),
-        upcoming.after(fetched).with_stride(upcoming.stride - fetched),
-    )
-
-
-@unrolled
-def _as_codes(element: Coded, words: View) -> View:
-    return words.cast(element).with_stride(words.stride * words.format.bytes)
 
 
 def dot_of(element: Coded, active: Target) -> ByteDot:
@@ -179,7 +32,7 @@ def _no_sums(shape: Any) -> Tile:
 @unrolled
 def _step(sums: Tile, left: View, codes: View, granules: int) -> Tile:
     """Add some granules of the summed axis."""
-    element = _element_of(codes)
+    element = element_of(codes)
 
     def field(number: int) -> Tile:
         rows = [codes.at(granule, number // 2 * CACHE_LINE) for granule in range(sums.columns // GRANULE)]
@@ -202,14 +55,14 @@ def _granules_together(element: Coded) -> int:
 
 @unrolled
 def _last_step(sums: Tile, left: View, codes: View) -> Tile:
-    return _step(sums, left, codes, 1) if _granules_together(_element_of(codes)) > 1 else sums
+    return _step(sums, left, codes, 1) if _granules_together(element_of(codes)) > 1 else sums
 
 
 @unrolled
 def _deliver(out: View, sums: Tile, left: View, add: bool) -> None:
     for row in range(sums.rows):
         header = left.row(row).cast(F32)
-        numbers = fma(sums.row(row).to_floats(), header[_SCALE], header[_ADDED])
+        numbers = fma(sums.row(row).to_floats(), header[SCALE], header[ADDED])
         out.row(row).store(numbers + out.row(row).load(sums.columns) if add else numbers)
 
 
@@ -218,7 +71,7 @@ def multiply_codes(
     shape: Any, out: View, left: View, codes: View, depth: int, column: int, width: int, add: bool, streams: Any
 ) -> int:
     """Do tiles of one shape from `column` on, while they fit. Returns the first column that is left."""
-    element = _element_of(codes)
+    element = element_of(codes)
     together = _granules_together(element)
     ahead = skip(streams, column // GRANULE * codes.stride)
     while column + shape.columns <= width:
@@ -226,7 +79,7 @@ def multiply_codes(
         for _ in range(depth // GRANULE // together):
             ahead = prefetch(ahead, _step_bytes(element, shape.columns))
             totals = _step(totals, lefts, rights, together)
-            lefts = lefts.after(together * GRANULE * _left_bytes(element))
+            lefts = lefts.after(together * GRANULE * left_bytes(element))
             rights = rights.after(_step_bytes(element, GRANULE))
         if depth // GRANULE % together:
             totals = _last_step(totals, lefts, rights)

@@ -77,10 +77,8 @@ class LLM:
             model_id=sampled.fingerprint(config),
         )
         in_default = max(_DEFAULT_REUSED_BYTES // self.cache.page_nbytes, 1) * self.cache.page_size
-        self._prefixes, self._tokenizer = (
-            PrefixCache(self.cache, in_default if reuse is None else reuse),
-            cache(load_tokenizer),
-        )
+        self._prefixes = PrefixCache(self.cache, in_default if reuse is None else reuse)
+        self._tokenizer = cache(load_tokenizer)
         self._encoder = Encoder(config, self.cache.capacity, self._tokenizer)
         self._runner = Runner(self.decoder, self._prefixes, self.sparse)
 

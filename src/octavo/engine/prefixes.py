@@ -1,8 +1,10 @@
 """The pages of earlier prompts, kept for later ones that start the same way."""
 
 import itertools
+import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,12 +34,12 @@ class PrefixCache:
     def __init__(self, cache: KVCache, most_tokens: int) -> None:
         self.cache, self.enabled = cache, most_tokens > 0
         self.abandoned: list[int] = []  # sequences to free; the garbage collector may add one at any moment
-        self._kept, self._clock = list[_Kept](), itertools.count()
+        self._kept, self._clock, self._changer = list[_Kept](), itertools.count(), 0
         self._page_bytes, self._most_pages, self._pages = cache.page_size * I32.bytes, most_tokens // cache.page_size, 0
 
     def start(self, tokens: Sequence[int]) -> int:
         """A new sequence, with as many whole pages of these tokens as are known."""
-        with LOCK:
+        with self._changing():
             pages, found = self._longest_match(_key(tokens))
             if not found:
                 return self.cache.new_sequence()
@@ -47,7 +49,12 @@ class PrefixCache:
 
     def keep(self, sequence: int, tokens: Sequence[int]) -> None:
         """Take over a sequence that starts with these tokens."""
-        with LOCK:
+        if (
+            self._changer == threading.get_ident()
+        ):  # the garbage collector is closing a stream, in the midst of a change
+            self.abandoned.append(sequence)
+            return
+        with self._changing():
             key = _key(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
             pages, found = self._longest_match(key)
             if found and pages * self._page_bytes == len(found.tokens) < len(key):
@@ -60,17 +67,26 @@ class PrefixCache:
 
     def make_room(self, pages: int) -> bool:
         """Whether this many pages are free, once enough have been given up."""
-        with LOCK:
+        with self._changing():
             self._free_abandoned()
             self._evict(pages - self.cache.free_pages, spare_latest=False)
             return pages <= self.cache.free_pages
 
     def clear(self) -> None:
-        with LOCK:
+        with self._changing():
             self._free_abandoned()
             while self._kept:
                 self.cache.free(self._kept.pop().sequence)
             self._pages = 0
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with LOCK:
+            self._changer = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._changer = 0
 
     def _free_abandoned(self) -> None:
         while self.abandoned:

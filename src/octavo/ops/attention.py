@@ -16,7 +16,7 @@ from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.runtime.memory import round_up
 from octavo.cpu.simd import GRANULE
 from octavo.devices import CPU
-from octavo.execution.dispatch import eagerly, refuse_in_capture, submit, submit_to_device
+from octavo.execution.dispatch import refuse_in_capture, submit, submit_to_device
 from octavo.formats import F32
 from octavo.ops.attending import Options, attend
 
@@ -72,13 +72,14 @@ def attention_scores(q: Array, cache: KVCache, layer: int, step: Step, *, by: st
     refuse_in_capture("attention_scores")
     queries, bucket_keys = _queries(q, cache), cache.page_size if by == "page" else 1
     cache.require_cpu("attention_scores")
-    cache.backlog.wait()
-    with LOCK, eagerly():
-        lengths = [member.length for member in batch_of(step, cache.identity).members]
+    cache.backlog.wait_if_eager()
+    with LOCK:
+        batch, layer = batch_of(step, cache.identity), cache.check_layer(layer)
+        lengths = [member.length for member in batch.members]
         buckets = -(-max(lengths, default=0) // bucket_keys)
         masses = np.zeros((len(lengths), queries.shape[1], round_up(buckets, GRANULE)), np.float32)
         shaping = Options(**options, return_lse=True, masses=(masses, bucket_keys))
-        attend(q, _of_step(queries, step), cache.store.pages, cache.check_layer(layer), step.batch, shaping)
+        attend(q, _of_step(queries, step), cache.store.pages, layer, batch, shaping, (cache.backlog,))
     return like(q, masses[..., :buckets])
 
 

@@ -7,7 +7,7 @@ from octavo.cpu.attention.desk import Band, Desk, Reader, round_up, without_hidd
 from octavo.cpu.batches import Entry
 from octavo.cpu.pages import PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
 from octavo.cpu.product import DEPTH_STEP, multiply
-from octavo.cpu.ranged import round_left
+from octavo.cpu.rounding import round_left
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
 from octavo.formats import Coded
 

@@ -7,7 +7,6 @@ from octavo.cpu.batches import Batch, Entry, entry_of
 from octavo.cpu.packing import fill_steps
 from octavo.cpu.pages import SHEET_TOKENS, PageFormat
 from octavo.cpu.product import TILE_ROWS, multiply
-from octavo.cpu.ranged import round_left
 from octavo.cpu.retrieval.arguments import (
     ESTIMATING,
     ITEM_COLUMNS,
@@ -21,6 +20,7 @@ from octavo.cpu.retrieval.arguments import (
     scoring_heads,
 )
 from octavo.cpu.retrieval.summaries import anchor_of, refresh, sheet_tokens, sketch_of
+from octavo.cpu.rounding import round_left
 from octavo.cpu.rows import read_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.simd import GRANULE, Tile, View, fma, full, maximum, native, outlined, unrolled, zeros
