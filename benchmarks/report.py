@@ -43,12 +43,13 @@ def _draw(results: dict[str, list[dict]], path: Path) -> None:
 def _draw_quality(rows: list[dict], path: Path) -> None:
     figure, panels = pyplot.subplots(1, 2, sharey=True, figsize=(10, 4.5), layout="tight")
     for panel, column in zip(panels, [name for name in rows[0] if name.endswith(" KL")], strict=True):
-        for row in rows:
-            if row[column] and (speed := row["Attention's speed"]):
-                panel.scatter(speed, row[column], color="#c4622d" if "sparse" in row["Case"] else "#3b6ea5")
-                panel.annotate(
-                    row["Case"], (speed, row[column]), (0, 5), textcoords="offset points", ha="center", size=8
-                )
+        timed = [(row["Attention's speed"], row[column], row["Case"]) for row in rows if row["Attention's speed"]]
+        for number, (speed, loss, name) in enumerate(point for point in sorted(timed) if point[1]):
+            panel.scatter(speed, loss, color="#c4622d" if "sparse" in name else "#3b6ea5")
+            offset = 0, -13 if number % 2 else 6  # so that neighbours' names do not meet
+            panel.annotate(
+                name.replace(" by", "\nby"), (speed, loss), offset, textcoords="offset points", ha="center", size=8
+            )
         panel.set(yscale="log", xlabel="Decode attention's speed over dense f16's, at 32,768 tokens")
         panel.set_title(f"{column.removesuffix(' KL')}: lower and further right is better", loc="left")
         panel.margins(0.15)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -124,7 +126,7 @@ def test_each_anchor_picks_the_best_pages_by_its_definition(anchor, scope, page_
         batch.queries(4),
         Sparse(tokens=9 * page_size, first=0, local=0, anchor=anchor, anchor_keys=2, scope=scope),
     )
-    batch.cache.set_importance(1, batch.sequences[0], importance, sparse)
+    batch.cache.set_importance(1, batch.sequences[0], importance, replace(sparse, anchor="dynamic"))
     batch.attend(q, sparse=sparse)
     pages = np.float64(batch.keys[0][:-1]).reshape(50, page_size, 2, -1).repeat(2, 2)
     scores = anchor_scores(anchor, q[0], pages, importance).reshape(len(chosen(batch)), -1, 50).sum(1)

@@ -114,9 +114,8 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     report_compiling()
-    llm = LLM(
-        model, weights, kv.split(",") if kv and "," in kv else kv, sparse=None if sparse is None else Sparse(sparse)
-    )
+    cache_type = kv.split(",") if kv and "," in kv else kv
+    llm = LLM(model, weights, cache_type, sparse=None if sparse is None else Sparse(sparse))
     llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
     prefix = _document(llm, state, document) if state else None
     if prefix and not prompt:

@@ -241,12 +241,10 @@ def admission(
     versions: np.ndarray | None = None,
 ) -> list[Launch]:
     counted = (0, 0) if versions is None else (address_of(versions) + layer * I64.bytes, versions.shape[1])
-    slots = 0 if places is None else address_of(places)
-    job, explain = (
-        Admission.pack(batch.address, layer, rows, writing, page_size, slots, *counted),
-        partial(batch.explain, layer),
-    )
-    return [*batch.launches, check_launch(admit.address(), job, (batch, places, versions), explain)]
+    to_fill = 0 if places is None else address_of(places)
+    job = Admission.pack(batch.address, layer, rows, writing, page_size, to_fill, *counted)
+    check = check_launch(admit.address(), job, (batch, places, versions), partial(batch.explain, layer))
+    return [*batch.launches, check]
 
 
 def strided_launches(

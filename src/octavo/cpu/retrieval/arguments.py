@@ -52,6 +52,7 @@ class Index(Record):
     spaced: float
     radius: float
     spaced_keys: int
+    dynamic: int  # whether a sequence's own anchors count instead, where it has them
 
 
 class Choice(Record):
@@ -136,6 +137,12 @@ def recalled_by(choice: Choice, chooser: int, turn: int) -> Recalled:
 @native
 def chosen_columns(choice: Choice, chooser: int) -> View:
     return recalled_by(choice, choice.choosers, 0).memory.cast(I32).after(chooser * choice.count)
+
+
+@native
+def listed_pages(search: Search) -> int:
+    """How many are scored on their keys: the candidates, and the full pages that are attended to in any case."""
+    return search.first + search.candidates + search.full_pages - search.window
 
 
 @native

@@ -97,9 +97,8 @@ def _choose(narrowing: Narrowing, entry: Entry, search: Search, chooser: int, co
     kept, count = search.picks if narrowing.final else search.candidates, search.first + rest + recent
     for column in range(0 if narrowing.rescored else count):
         columns[column] = column
-    sums = _add_up(job, entry, search, chooser, count, job.policy.normalised + narrowing.rescored > 0).after(
-        search.first
-    )
+    normalised = job.policy.normalised != 0 or narrowing.rescored != 0
+    sums = _add_up(job, entry, search, chooser, count, normalised).after(search.first)
     choice = choice_of(entry, job.policy.slot)
     if job.policy.recalls and narrowing.rescored:
         remember(choice, search, chooser, columns.after(search.first), sums, spare)
@@ -117,11 +116,8 @@ def _choose(narrowing: Narrowing, entry: Entry, search: Search, chooser: int, co
 def narrow_pages(narrowing: Narrowing, item: int, scratch: View) -> None:
     job = narrowing.search
     sequence, chooser, size = item // job.policy.choosers, item % job.policy.choosers, job.pages.geometry.page_size
-    entry, narrowed, search = (
-        entry_of(job.batch, sequence),
-        entry_of(job.narrowed, sequence),
-        Search.at(job.searches)[sequence],
-    )
+    entry, narrowed = entry_of(job.batch, sequence), entry_of(job.narrowed, sequence)
+    search = Search.at(job.searches)[sequence]
     if narrowed.columns.is_null:
         return
     columns, table = narrowed.columns.after(chooser * search.stride), narrowed.table.after(chooser * search.stride)

@@ -50,7 +50,14 @@ class PageIndex:
         self.page_bytes = layers * (sum(sizes) + I64.bytes)  # over all layers
         self.record = Index.pack(
             *(address_of(versions), stamps, layers, count, anchors, numbers),
-            *(sketches_at if sketches else 0, sketch_bytes, depth, *mix, anchor_keys if mix[3] else 0),
+            *(
+                sketches_at if sketches else 0,
+                sketch_bytes,
+                depth,
+                *mix,
+                anchor_keys if mix[3] else 0,
+                anchor == "dynamic",
+            ),
         )
 
 

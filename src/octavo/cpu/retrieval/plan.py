@@ -10,6 +10,7 @@ from octavo.cpu.retrieval.arguments import (
     Retrieval,
     Search,
     choice_of,
+    listed_pages,
     scoring_heads,
 )
 from octavo.cpu.rows import copy_bytes
@@ -67,12 +68,8 @@ def plan_retrieval(job: Retrieval, item: int, scratch: View) -> int:
     if fault:
         return fault
     batch, sequences, choosers = Batch.at(job.narrowed), Batch.at(job.batch).sequences, job.policy.choosers
-    batch.entries, batch.sequences, batch.tokens, batch.fault = (
-        batch[1].memory,
-        sequences,
-        Batch.at(job.batch).tokens,
-        0,
-    )
+    copy_bytes(job.narrowed, job.batch, Batch.size)
+    batch.entries = batch[1].memory
     room, first_items, work = job.room, job.first_items.with_stride(sequences + 1), 0
     first_items[ESTIMATING, 0] = first_items[RESCORING, 0] = 0
     for sequence in range(sequences):
@@ -89,14 +86,11 @@ def plan_retrieval(job: Retrieval, item: int, scratch: View) -> int:
                 entry.table, entry.columns = room.cast(I32), room.cast(I32).after(tables)
                 search.scores = room.cast(F32).after(2 * tables)
                 room = room.after((2 * tables + entry.tokens * job.query_heads * search.stride) * F32.bytes)
-        listed = search.full_pages - (search.window - search.first - search.candidates)
-        first_items[ESTIMATING, sequence + 1] = first_items[ESTIMATING, sequence] + search.fresh * _items(
-            search.full_pages
-        )
-        first_items[RESCORING, sequence + 1] = first_items[RESCORING, sequence] + search.fresh * _items(
-            listed
-        ) * scoring_heads(job)
-        work += search.fresh * listed * job.query_heads * job.pages.geometry.key_dim * GRANULE
+        listed = search.fresh * listed_pages(search)
+        estimating, rescoring = search.fresh * _items(search.full_pages), _items(listed) * scoring_heads(job)
+        first_items[ESTIMATING, sequence + 1] = first_items[ESTIMATING, sequence] + estimating
+        first_items[RESCORING, sequence + 1] = first_items[RESCORING, sequence] + rescoring
+        work += listed * job.query_heads * job.pages.geometry.key_dim * GRANULE
     for stage in range(RESCORING + 2):
         extent = Extent.at(job.extents)[stage]
         extent.items = first_items[stage, sequences] if stage <= RESCORING else sequences * choosers

@@ -17,6 +17,7 @@ from octavo.cpu.retrieval.arguments import (
     Search,
     choice_of,
     last_at_most,
+    listed_pages,
     scoring_heads,
 )
 from octavo.cpu.retrieval.summaries import anchor_of, refresh, sheet_tokens, sketch_of
@@ -65,13 +66,12 @@ def _score_own_anchors(
 ) -> None:
     """Where the prompt's importance has given a query head an anchor, that one counts."""
     usable, depth = not choice.anchors.is_null and choice.query_heads == job.query_heads, job.index.depth
-    for column in range(first, min(stop, choice.known) if usable and job.index.spaced else 0):
+    for column in range(first, min(stop, choice.known) if usable and job.index.dynamic else 0):
         if choice.anchor_rows[column] >= 0:
             row, sums = choice.anchor_rows[column] * job.query_heads + query % job.query_heads, zeros(1, GRANULE)
+            anchor = choice.anchors.cast(F16).after(row * depth)
             for k in range(0, depth, GRANULE):
-                sums = fma(
-                    left.after(k).load(GRANULE), choice.anchors.cast(F16).after(row * depth + k).load(GRANULE), sums
-                )
+                sums = fma(left.after(k).load(GRANULE), anchor.after(k).load(GRANULE), sums)
             scores[column] = sums.sum()
 
 
@@ -79,11 +79,8 @@ def _score_own_anchors(
 def estimate_pages(job: Retrieval, item: int, scratch: View, formats: PageFormat) -> None:
     sequence, number = _find(job, ESTIMATING, item)
     entry, search, first = entry_of(job.batch, sequence), Search.at(job.searches)[sequence], number * ITEM_COLUMNS
-    stop, numbers, heads = (
-        min(first + ITEM_COLUMNS, search.full_pages),
-        job.index.anchor_numbers,
-        job.pages.geometry.heads,
-    )
+    stop = min(first + ITEM_COLUMNS, search.full_pages)
+    numbers, heads = job.index.anchor_numbers, job.pages.geometry.heads
     for column in range(first, stop):
         refresh(formats, job, entry, column, scratch.cast(F32))
     anchors, run_bytes, group = scratch.cast(I64), numbers * F16.bytes, job.query_heads // heads
@@ -159,13 +156,10 @@ def rescore_pages(job: Retrieval, item: int, scratch: View) -> None:
     sequence, number = _find(job, RESCORING, item)
     entry, search, heads = entry_of(job.batch, sequence), Search.at(job.searches)[sequence], scoring_heads(job)
     head, first, group = number % heads, number // heads * ITEM_COLUMNS, job.query_heads // heads
-    stop = min(first + ITEM_COLUMNS, search.full_pages - (search.window - search.first - search.candidates))
+    stop = min(first + ITEM_COLUMNS, listed_pages(search))
     columns = entry_of(job.narrowed, sequence).columns.after(head * job.policy.choosers // heads * search.stride)
-    stored_head, size, tokens = (
-        head * job.pages.geometry.heads // heads,
-        job.pages.geometry.page_size,
-        sheet_tokens(job),
-    )
+    stored_head = head * job.pages.geometry.heads // heads
+    size, tokens = job.pages.geometry.page_size, sheet_tokens(job)
     logits, depth = scratch.cast(F32).with_stride(SHEET_TOKENS), job.index.depth
     outputs = logits.row(_BAND_ROWS).cast(I64)
     totals, left = logits.row(_BAND_ROWS + 1), logits.row(_BAND_ROWS + 2).with_stride(2 * depth)
