@@ -53,10 +53,8 @@ def caches() -> Iterator[dict]:
 def _decoding(stored: Format, length: int, layers: int) -> tuple[octavo.KVCache, list[Call]]:
     """It writes the same random tokens over and over, shifted, as a million distinct ones would not fit beside it."""
     (heads, kv_heads, dim), generator = _HEADS, np.random.default_rng(0)
-    cache, tokens = (
-        octavo.KVCache(layers, kv_heads, dim, length, stored.name),
-        generator.standard_normal((2, 16384, kv_heads, dim), np.float32),
-    )
+    cache = octavo.KVCache(layers, kv_heads, dim, length, stored.name)
+    tokens = generator.standard_normal((2, 16384, kv_heads, dim), np.float32)
     sequence = cache.new_sequence()
     for count in np.diff([*range(0, length - 1, 8192), length - 1, length]):
         step, first = cache.extend([sequence], [count]), generator.integers(8192)

@@ -46,7 +46,7 @@ def _draw_quality(rows: list[dict], path: Path) -> None:
         timed = [(row["Attention's speed"], row[column], row["Case"]) for row in rows if row["Attention's speed"]]
         for number, (speed, loss, name) in enumerate(point for point in sorted(timed) if point[1]):
             panel.scatter(speed, loss, color="#c4622d" if "sparse" in name else "#3b6ea5")
-            offset = 0, -13 if number % 2 else 6  # so that neighbours' names do not meet
+            offset = 0, 6 if number % 2 or " by" in name else -13  # so that neighbours' names do not meet
             panel.annotate(
                 name.replace(" by", "\nby"), (speed, loss), offset, textcoords="offset points", ha="center", size=8
             )

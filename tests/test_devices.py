@@ -41,7 +41,7 @@ def test_data_on_the_cpu_is_not_moved_to_the_gpu():
         octavo.add(elsewhere(3), torch.zeros(3, device="cpu"))
 
 
-@pytest.mark.parametrize(("options", "message"), [({"device": "mps"}, "device must be"), ({"dtype": "int8"}, "cuda")])
+@pytest.mark.parametrize(("options", "message"), [({"device": "mps"}, "device must be"), ({"dtype": "int2"}, "int4")])
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         octavo.KVCache(1, 1, 8, 64, **options)

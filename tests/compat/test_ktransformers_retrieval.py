@@ -146,12 +146,10 @@ def test_a_quantised_cache(kv, error):
 
 @pytest.mark.parametrize("kv", [ggml_type.FP16, ggml_type.Q4_0], ids=lambda each: each.name)
 def test_dump_and_load(tmp_path, kv):
-    source, other, q, path = (
-        Sequence(650, AnchorType.DYNAMIC, kv),
-        Sequence(99, AnchorType.DYNAMIC, kv),
-        query(),
-        tmp_path / "kv",
-    )
+    source = Sequence(650, AnchorType.DYNAMIC, kv)
+    other = Sequence(99, AnchorType.DYNAMIC, kv)
+    q = query()
+    path = tmp_path / "kv"
     run(
         source.cache.update_importance(
             torch.rand(BLOCKS * BLOCK, HEADS).half(), 0, source.table, 1, BLOCKS, source.lengths, 0

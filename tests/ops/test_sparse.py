@@ -122,10 +122,8 @@ def anchor_scores(anchor, q, pages, importance):
 @pytest.mark.parametrize("page_size", [16, 128])
 def test_each_anchor_picks_the_best_pages_by_its_definition(anchor, scope, page_size):
     batch, importance = batch_of([50 * page_size + 1], [1], page_size=page_size), normal(4, 50 * page_size)
-    q, sparse = (
-        batch.queries(4),
-        Sparse(tokens=9 * page_size, first=0, local=0, anchor=anchor, anchor_keys=2, scope=scope),
-    )
+    q = batch.queries(4)
+    sparse = Sparse(tokens=9 * page_size, first=0, local=0, anchor=anchor, anchor_keys=2, scope=scope)
     batch.cache.set_importance(1, batch.sequences[0], importance, replace(sparse, anchor="dynamic"))
     batch.attend(q, sparse=sparse)
     pages = np.float64(batch.keys[0][:-1]).reshape(50, page_size, 2, -1).repeat(2, 2)
@@ -146,10 +144,8 @@ def test_a_shortlist_narrows_the_prompts_pages_and_follows_a_fork():
 
 
 def test_choices_are_reused_across_layers_and_tokens_and_no_page_is_dropped():
-    cache, sparse = (
-        scrambled_cache(4, 2, 24, 2048, "f32", page_size=16),
-        Sparse(0.2, first=1, local=1, layer_step=2, token_step=3, dense_layers=1),
-    )
+    cache = scrambled_cache(4, 2, 24, 2048, "f32", page_size=16)
+    sparse = Sparse(0.2, first=1, local=1, layer_step=2, token_step=3, dense_layers=1)
     append(cache, sequence := cache.new_sequence(), normal(798, 2, 24))
     history = []
     for token in range(4):
@@ -168,10 +164,8 @@ def test_choices_are_reused_across_layers_and_tokens_and_no_page_is_dropped():
 @given(data=st.data())
 def test_summaries_follow_appends_forks_and_cuts(data):
     dtype, numbers = data.draw(st.sampled_from(["f32", "int4"])), np.random.default_rng(0)
-    cache, sparse = (
-        scrambled_cache(1, 1, 8, 2048, dtype, page_size=16),
-        Sparse(tokens=48, first=0, local=0, anchor="mean"),
-    )
+    cache = scrambled_cache(1, 1, 8, 2048, dtype, page_size=16)
+    sparse = Sparse(tokens=48, first=0, local=0, anchor="mean")
     sequences, q = [cache.new_sequence()], normal(1, 1, 8)
     for _ in range(6):
         sequence = data.draw(st.sampled_from(sequences))
@@ -222,11 +216,9 @@ def test_a_nan_picks_real_pages_and_harms_no_other_row(sparse):
 
 
 def test_values_in_keys():
-    cache, k, q = (
-        octavo.KVCache(1, 1, 40, 4096, value_dim=32, values_in_keys=True),
-        normal(3000, 1, 40),
-        normal(1, 3, 40),
-    )
+    cache = octavo.KVCache(1, 1, 40, 4096, value_dim=32, values_in_keys=True)
+    k = normal(3000, 1, 40)
+    q = normal(1, 3, 40)
     k[1234] += 3 * q[0, 1]
     sequence = cache.new_sequence()
     for part in k[:-1], k[-1:]:
@@ -300,3 +292,22 @@ def test_attention_scores_are_the_softmaxs_weights(dtype, page_size):
     )
     assert_close(by_token, expected, "f16")
     assert_close(by_page, np.add.reduceat(expected, np.arange(0, 700, page_size), 2), "f16")
+
+
+@given(data=st.data())
+def test_any_shape_and_settings(data):
+    def one_of(*options):
+        return data.draw(st.sampled_from(options))
+
+    page_size, kv_heads, group = one_of(16, 32, 64, 192), one_of(1, 3), one_of(1, 2, 7, 30)
+    lengths = data.draw(st.lists(st.integers(0, 40 * page_size), min_size=1, max_size=3))
+    counts, dims = [min(length, one_of(1, 1, 2, 20)) for length in lengths], (one_of(1, 17, 64, 200), one_of(5, 48))
+    k, v = ([normal(length, kv_heads, dim, dtype="f16") for length in lengths] for dim in dims)
+    batch = Batch(k, v, counts, one_of("f16", "int8", "int4"), page_size=page_size)
+    settings = {"first": one_of(0, 64), "local": one_of(0, 100), "anchor": one_of("blend", "fixed"), "max_queries": 2}
+    sparse = Sparse(one_of(0.01, 0.3, 0.9), rescore=one_of(1, 2.5, 99), scope=one_of(*SCOPES), **settings)
+    out = batch.attend(q := batch.queries(kv_heads * group), sparse=sparse)[0]
+    batch.keys, batch.values = zip(*(batch.cache.read(1, sequence) for sequence in batch.sequences), strict=True)
+    if len(q):
+        expected = batch.expected(q, mask=mask_of(batch, kv_heads * group))[0]
+        np.testing.assert_allclose(out, expected, atol=0.06 if batch.cache.formats.keys.name == "int4" else 0.004)

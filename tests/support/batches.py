@@ -26,7 +26,7 @@ class Batch:
 
     def __init__(self, keys, values, counts, dtype="f32", **options):
         self.keys, self.values, self.counts = keys, values, counts
-        (_, kv_heads, dim), capacity = keys[0].shape, sum(len(k) + 128 for k in keys)
+        (_, kv_heads, dim), capacity = keys[0].shape, sum(len(k) + 192 for k in keys)
         self.cache = scrambled_cache(2, kv_heads, dim, capacity, dtype, value_dim=values[0].shape[2], **options)
         self.sequences = [self.cache.new_sequence() for _ in keys]
         old = [len(k) - count for k, count in zip(keys, counts, strict=True)]

@@ -43,10 +43,8 @@ class Retrieval:
 def prior_from(importance: np.ndarray, keys: np.ndarray, page_size: int, sparse: Sparse) -> Prior:
     """`importance` is [query heads, tokens], and `keys` [tokens, KV heads, dim]."""
     heads, pages = len(importance), importance.shape[1] // page_size
-    by_page, prior = (
-        importance[:, : pages * page_size].T.reshape(pages, page_size, heads).astype(np.float32),
-        Prior(pages),
-    )
+    by_page = importance[:, : pages * page_size].T.reshape(pages, page_size, heads).astype(np.float32)
+    prior = Prior(pages)
     if sparse.anchor == "dynamic":
         paged = keys[: pages * page_size].reshape(pages, page_size, *keys.shape[1:])
         anchors = dynamic_anchors(paged, by_page, sparse.anchor_keys)

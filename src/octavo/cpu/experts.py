@@ -136,10 +136,8 @@ def _in_chunks(
 ) -> list[Launch]:
     """`mixed` are the weights, the addend and the output."""
     last, most_rows, threads = chain.layers[-1], chunk * choices, thread_count()
-    width, panel_groups = (
-        round_up(last.outputs, GRANULE),
-        -(-PANEL_GROUPS_PER_THREAD * threads // min(choices, last.experts)),
-    )
+    width = round_up(last.outputs, GRANULE)
+    panel_groups = -(-PANEL_GROUPS_PER_THREAD * threads // min(choices, last.experts))
     results_at = most_rows * chain.row_bytes
     results = space.memory[results_at:][: most_rows * width * F32.bytes].view(np.float32).reshape(most_rows, width)
     extent = space.address + results_at + results.nbytes

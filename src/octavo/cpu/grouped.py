@@ -230,10 +230,8 @@ def _store_terms(stored: Quantised, terms: View, panel: View, first: Any, column
     step, added = _load_halves(stored, block_at(stored, panel, first), column, GRANULE)
     terms.after(column).store(step)
     for number, k in enumerate(_added_groups(stored)):
-        stripe, group = (
-            stripe_at(stored, panel, first).after(k // STRIPE * _stripe_bytes(stored)),
-            k % STRIPE // stored.group,
-        )
+        stripe = stripe_at(stored, panel, first).after(k // STRIPE * _stripe_bytes(stored))
+        group = k % STRIPE // stored.group
         factors = _load_factors(stored, stripe, group, column, GRANULE, stored.has_minimum).to_floats()
         terms.at(1 + number, column).store(factors * (-added if stored.has_minimum else added))
 

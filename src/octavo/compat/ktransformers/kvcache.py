@@ -238,10 +238,8 @@ class KVCache:
     ) -> Task:
         rows = whole_number(batch_size, "batch_size", 0) * whole_number(q_len, "q_len", 0)
         tables, layer = _tables(block_table, cache_seqlens, rows, max_block_num), self._pool.check_layer(layer_idx)
-        operands, counts = (
-            self._queries(q_in, output, attn_lse, tables),
-            _counts(pick_block_num, init_block_num, local_block_num),
-        )
+        operands = self._queries(q_in, output, attn_lse, tables)
+        counts = _counts(pick_block_num, init_block_num, local_block_num)
         token = whole_number(generate_token_idx, "generate_token_idx", -_MOST_BLOCKS)
         return Task(lambda: self._attend(layer, token, counts, tables, *operands))
 
@@ -268,10 +266,8 @@ class KVCache:
         k, v = self._tokens(k_in, v_in, batch_size, whole_number(q_len, "q_len", 1, 1))
         operands, initial = self._queries(q_in, output, attn_lse, tables), max(1, 64 // self._block_len)
         check_target(tables.lengths, "cache_seqlens", [tables.table])
-        token, counts = (
-            whole_number(generate_token_idx, "generate_token_idx", -_MOST_BLOCKS),
-            _counts(topk, initial, local),
-        )
+        token = whole_number(generate_token_idx, "generate_token_idx", -_MOST_BLOCKS)
+        counts = _counts(topk, initial, local)
 
         def run() -> None:
             grown = tables.grown(1)

@@ -63,8 +63,6 @@ def masses_launch(call: bytes, pages: AnyPages, masses: np.ndarray, bucket_keys:
     """It follows the launches of `call`, which must write its LSE. `masses` has room for whole granules of keys."""
     (sequences, heads, buckets), part_keys = masses.shape, round_up(SPAN, bucket_keys)
     parts = -(-buckets * bucket_keys // part_keys)
-    job, items = (
-        Masses.pack(call, address_of(masses), buckets, bucket_keys, parts, part_keys),
-        sequences * pages.heads * parts,
-    )
+    job = Masses.pack(call, address_of(masses), buckets, bucket_keys, parts, part_keys)
+    items = sequences * pages.heads * parts
     return launch(sum_masses.address(pages.formats_for(heads // pages.heads)), job, masses, items, items)

@@ -32,11 +32,9 @@ def promote(choice: Choice, search: Search, chooser: int, ranks: View) -> None:
 @native
 def remember(choice: Choice, search: Search, chooser: int, columns: View, masses: View, warmths: View) -> None:
     """List the warmest of the candidates, in order. `warmths` is room for a float for each."""
-    earlier, latest, count = (
-        recalled_by(choice, chooser, 1 - choice.turn),
-        recalled_by(choice, chooser, choice.turn),
-        _count(search),
-    )
+    earlier = recalled_by(choice, chooser, 1 - choice.turn)
+    latest = recalled_by(choice, chooser, choice.turn)
+    count = _count(search)
     for place in range(search.candidates):
         warmths[place] = masses[place]
     for number in range(MOST_RECALLED):
