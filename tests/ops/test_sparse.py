@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -311,3 +312,14 @@ def test_any_shape_and_settings(data):
     if len(q):
         expected = batch.expected(q, mask=mask_of(batch, kv_heads * group))[0]
         np.testing.assert_allclose(out, expected, atol=0.06 if batch.cache.formats.keys.name == "int4" else 0.004)
+
+
+def test_attention_scores_wait_for_their_queries_in_a_stream():
+    batch, started = batch_of([200], [1]), threading.Event()
+    q, doubled = batch.queries(4), np.zeros((1, 4, 24), np.float32)
+    with octavo.Stream() as stream:
+        stream.call(started.wait)
+        scores = octavo.attention_scores(octavo.add(q, q, out=doubled), batch.cache, 1, batch.step)
+    started.set()
+    stream.synchronize()
+    assert_same_bits(scores, octavo.attention_scores(2 * q, batch.cache, 1, batch.step))
