@@ -23,5 +23,5 @@ def test_page(page, tiny_model):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
 def test_example(example, capsys):
-    runpy.run_path(example)  # each checks its own result
+    runpy.run_path(str(example))  # each checks its own result
     assert capsys.readouterr().out
