@@ -290,14 +290,16 @@ class KVCache:
     def set_importance(self, layer: int, sequence: int, importance: Array, sparse: Sparse) -> None:
         """Give the dynamic anchors and the shortlist of `sparse` each leading token's importance, [q_heads, tokens]."""
         self.check_sparse(sparse)
-        weights, keys = as_numpy(importance, "importance", REAL_DTYPES), self.read(layer, sequence)[0]
-        if weights.ndim != 2 or not len(weights) or len(weights) % self.kv_heads or weights.shape[1] > len(keys):
+        weights, length = as_numpy(importance, "importance", REAL_DTYPES), self.length(sequence)
+        if weights.ndim != 2 or not len(weights) or len(weights) % self.kv_heads or weights.shape[1] > length:
             raise ValueError(
                 f"importance has shape {weights.shape}, but must be [q_heads, tokens], "
-                f"with a multiple of {self.kv_heads} heads and at most {len(keys):,} tokens"
+                f"with a multiple of {self.kv_heads} heads and at most {length:,} tokens"
             )
+        prior = prior_from(weights, lambda: self.read(layer, sequence)[0], self.store.shape, sparse)
+        self.backlog.wait()
         with LOCK:
-            self._find(sequence).choices.set_prior(layer, prior_from(weights, keys, self.page_size, sparse))
+            self._find(sequence).choices.set_prior(self.check_layer(layer), prior)
 
     def check_sparse(self, sparse: Sparse) -> Sparse:
         self.require_cpu("sparse decode")

@@ -1,11 +1,12 @@
 """A cache's part in sparse decode: its indices of pages, and room for its sequences' choices."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from octavo.cache.sparse import Sparse
 from octavo.cpu.batches import PackedBatch
+from octavo.cpu.pages import StoreShape
 from octavo.cpu.retrieval.choices import Choices, Prior, dynamic_anchors
 from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex
 from octavo.cpu.store import HostStore
@@ -36,21 +37,22 @@ class Retrieval:
         self.prepare(member.choices for member in batch.members)
         if (kind := (sparse.anchor, sparse.anchor_keys, sparse.candidates > 1)) not in self._indices:
             self._indices[kind] = PageIndex(pages, *kind)
-        rules = sparse.rules(layer, pages.page_size, choosers)
-        return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], rules, pages.page_count)
+        policy = sparse.policy(layer, pages.page_size, choosers)
+        return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], policy, pages.page_count)
 
 
-def prior_from(importance: np.ndarray, keys: np.ndarray, page_size: int, sparse: Sparse) -> Prior:
-    """`importance` is [query heads, tokens], and `keys` [tokens, KV heads, dim]."""
+def prior_from(importance: np.ndarray, read_keys: Callable[[], np.ndarray], shape: StoreShape, sparse: Sparse) -> Prior:
+    """`importance` is [query heads, tokens], and the keys [tokens, KV heads, dim]."""
+    page_size = shape.page_size
     heads, pages = len(importance), importance.shape[1] // page_size
     by_page = importance[:, : pages * page_size].T.reshape(pages, page_size, heads).astype(np.float32)
     prior = Prior(pages)
     if sparse.anchor == "dynamic":
-        paged = keys[: pages * page_size].reshape(pages, page_size, *keys.shape[1:])
+        paged = read_keys()[: pages * page_size].reshape(pages, page_size, shape.heads, shape.key_dim)
         anchors = dynamic_anchors(paged, by_page, sparse.anchor_keys)
         prior = prior._replace(anchor_rows=np.arange(pages, dtype=np.int32), anchors=anchors)
     if sparse.shortlist is not None:
-        choosers = sparse.choosers(keys.shape[1], heads)
+        choosers = sparse.choosers(shape.heads, heads)
         totals = by_page.sum(1).reshape(pages, choosers, heads // choosers).sum(2)
         ranks = np.argsort(-totals, 0, kind="stable").argsort(0)
         prior = prior._replace(shortlisted=np.ascontiguousarray(ranks < sparse.shortlist * pages))

@@ -1,9 +1,10 @@
 """Sparse: the settings of sparse decode."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from octavo.arrays import finite_number, whole_number
-from octavo.cpu.retrieval.launches import ANCHORS, Rules
+from octavo.cpu.retrieval.launches import ANCHORS
 
 SCOPES = "layer", "kv_head", "q_head"
 _MOST_TOKENS = 1 << 40
@@ -69,15 +70,22 @@ class Sparse:
         return self.anchor == "dynamic" or self.shortlist is not None
 
     def choosers(self, kv_heads: int, query_heads: int) -> int:
-        return (1, kv_heads, query_heads)[SCOPES.index(self.scope)]
+        return choosers_in(self.scope, kv_heads, query_heads)
 
-    def rules(self, layer: int, page_size: int, choosers: int) -> Rules:
+    def policy(self, layer: int, page_size: int, choosers: int) -> dict[str, Any]:
+        """The fields of the kernels' `Policy`."""
         budget, first, local = (-(-tokens // page_size) for tokens in (self.tokens or 0, self.first, self.local))
         source = layer - (layer - self.dense_layers) % self.layer_step
-        return Rules(
-            *(-1, self.budget or 0.0, budget, first, local, self.max_queries, self.candidates, choosers),
-            *(self.anchor == "blend", layer, source, layer == source, self.token_step, bool(self.recall)),
-        )
+        return {
+            **{"picks": -1, "share": self.budget or 0.0, "pages": budget, "first_pages": first, "local_pages": local},
+            **{"most_queries": self.max_queries, "candidates": self.candidates, "choosers": choosers},
+            **{"normalised": self.anchor == "blend", "recalls": bool(self.recall), "token_step": self.token_step},
+            **{"slot": layer, "source_slot": source, "may_choose": layer == source},
+        }
+
+
+def choosers_in(scope: str, kv_heads: int, query_heads: int) -> int:
+    return (1, kv_heads, query_heads)[SCOPES.index(scope)]
 
 
 def checked_sparse(sparse: object) -> Sparse:

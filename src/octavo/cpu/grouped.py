@@ -25,7 +25,8 @@ from octavo.formats import F16, F32, I32, Format, Quantised
 # A stripe of the left operand: 32 signed bytes, their fp32 scale, and the sums of the numbers that they stand for,
 # in all and in each half.
 LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
-_BLOCK_STRIPES = 4  # in a block of depth
+DEPTH_BLOCK = 128  # a block of a panel stays in the L1 cache while every row passes over it
+_BLOCK_STRIPES = DEPTH_BLOCK // STRIPE
 LEFT_ROW_BYTES = _BLOCK_STRIPES * LEFT_STRIPE_BYTES
 _ROWS_TOGETHER = 48  # whose sums and left stripes fit in the L1 cache
 _SIGN_BITS = -0x7F7F7F80  # of four bytes
@@ -60,8 +61,8 @@ def block_at(stored: Quantised, panel: View, k: Any) -> View:
 
 @unrolled
 def stripe_at(stored: Quantised, panel: View, k: Any) -> View:
-    sizes = striping(stored)
-    return block_at(stored, panel, k).after((k % stored.block // STRIPE * sizes.stripe + sizes.header) * PANEL_COLUMNS)
+    header = striping(stored).header * PANEL_COLUMNS
+    return block_at(stored, panel, k).after(header + k % stored.block // STRIPE * _stripe_bytes(stored))
 
 
 @unrolled
@@ -221,7 +222,7 @@ def _add_rows(
 
 def _added_groups(stored: Quantised) -> range:
     """Where the groups of a block of depth start, if they add anything to their codes."""
-    return range(0, _BLOCK_STRIPES * STRIPE if stored.has_minimum or _zero(stored) else 0, stored.group)
+    return range(0, DEPTH_BLOCK if stored.has_minimum or _zero(stored) else 0, stored.group)
 
 
 @unrolled

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo.cpu.grouped import DEPTH_BLOCK
 from octavo.cpu.panels import Panels
 from octavo.cpu.product import TILE_ROWS
 from octavo.cpu.projection import (
     ACTIVATIONS,
-    DEPTH_BLOCK,
     LEFT_KINDS,
     PACK_ITEM_ROWS,
     Left,

@@ -107,10 +107,13 @@ def fits_sheets(page_size: int) -> bool:
     return page_size in (16, 32) or not page_size % SHEET_TOKENS
 
 
+def tokens_per_sheet(page_size: int) -> int:
+    return min(page_size, SHEET_TOKENS)
+
+
 def stored_dims(key_dim: int, value_dim: int, formats: PageFormat) -> tuple[int, int]:
-    return round_up(key_dim, GRANULE if isinstance(formats.keys, Coded) else U8.interleave), round_up(
-        value_dim, GRANULE
-    )
+    key_step = GRANULE if isinstance(formats.keys, Coded) else U8.interleave
+    return round_up(key_dim, key_step), round_up(value_dim, GRANULE)
 
 
 def sheet_sizes(key_depth: int, value_width: int, tokens: int, formats: PageFormat) -> tuple[int, int]:
@@ -142,7 +145,7 @@ class SheetPages(AnyPages):
 
     def __init__(self, shape: StoreShape, formats: PageFormat) -> None:
         layers, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = shape
-        self.formats, self.sheet_tokens, heads = formats, min(shape.page_size, SHEET_TOKENS), shape.heads
+        self.formats, self.sheet_tokens, heads = formats, tokens_per_sheet(shape.page_size), shape.heads
         self.key_depth, value_width = stored_dims(shape.key_dim, shape.value_dim, formats)
         sizes = self.key_depth, value_width, self.sheet_tokens
         sheet_bytes, self.key_bytes = sheet_sizes(*sizes, formats)

@@ -70,6 +70,12 @@ class Panels:
         words = self._words(self.memory)[indices // PANEL_COLUMNS, :, indices % PANEL_COLUMNS]
         return np.ascontiguousarray(words).view(self.format.dtype)[:, : self.inputs]
 
+    def unpacked(self, number: int) -> np.ndarray:
+        """One of the float matrices again, as [experts, out, in]."""
+        words = self._words(self.memory)[..., number * self._share : (number + 1) * self._share]
+        rows = words.swapaxes(1, 2).copy().view(self.format.dtype).reshape(self.experts, -1, self.depth)
+        return np.ascontiguousarray(rows[:, : self.outputs, : self.inputs])
+
     def _words(self, panels: np.ndarray) -> np.ndarray:
         """Neighbours that are interleaved move as one word, which makes packing a plain transpose."""
         return panels.view(f"u{self.format.bytes * self.format.interleave}").reshape(len(panels), -1, PANEL_COLUMNS)

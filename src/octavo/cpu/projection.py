@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from octavo.cpu.grouped import (
+    DEPTH_BLOCK,
     LEFT_ROW_BYTES,
     LEFT_STRIPE_BYTES,
     clear_sums,
@@ -27,7 +28,6 @@ ACTIVATIONS = {"silu": math.silu, "gelu": math.gelu, "gelu_tanh": math.gelu_tanh
 LEFT_KINDS = (F32, BF16, U8, I32)
 _BY_BLOCK = LEFT_KINDS.index(I32)
 
-DEPTH_BLOCK = 128  # a block of a panel stays in the L1 cache while every row passes over it
 PACK_ITEM_ROWS = 16
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from octavo.cpu import transfer
 from octavo.cpu.batches import Member, PackedBatch
 from octavo.cpu.codes import RANGE_BYTES
-from octavo.cpu.pages import SHEET_TOKENS, PageFormat, SheetPages, StoreShape, fits_sheets
+from octavo.cpu.pages import PageFormat, SheetPages, StoreShape, fits_sheets, tokens_per_sheet
 from octavo.cpu.runtime.pool import run
 from octavo.cpu.strided import RowPages
 from octavo.formats import F16, F32, U8, Coded
@@ -20,7 +20,7 @@ class HostStore:
         # With values in keys, a sheet could serve only one of the two products, as they sum over different axes.
         in_rows = values_in_keys or not fits_sheets(shape.page_size)
         self.pages: Any = RowPages(shape, formats, values_in_keys) if in_rows else SheetPages(shape, formats)
-        self.sealed_tokens: int = min(shape.page_size, SHEET_TOKENS) * formats.quantised  # are quantised together
+        self.sealed_tokens: int = tokens_per_sheet(shape.page_size) * formats.quantised  # are quantised together
 
     def page(self, number: int) -> list[np.ndarray]:
         """The bytes of one page in every layer."""

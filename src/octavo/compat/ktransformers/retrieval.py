@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from octavo.arrays import whole_number
+from octavo.cache.sparse import SCOPES, choosers_in
 from octavo.cpu.batches import AnyBatch
 from octavo.cpu.pages import fits_sheets
 from octavo.cpu.retrieval.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex, Rules
+from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex
 from octavo.cpu.runtime.memory import reserve_array, round_up
 from octavo.cpu.simd import GRANULE
 from octavo.formats import F16, F32
@@ -20,6 +21,8 @@ from octavo.ops.page_pool import PagePool
 from octavo.scoring import Scoring
 
 _BLOCKS_TOGETHER = 32  # whose keys are read at once
+_PLAIN_POLICY = {"share": 0.0, "pages": 0, "most_queries": 1, "candidates": 1, "token_step": 1}
+_PLAIN_POLICY |= {"normalised": False, "recalls": False}
 
 
 class AnchorType(IntEnum):
@@ -60,11 +63,11 @@ class Retriever:
     ) -> Any:
         """`counts` are of the blocks to pick, the first blocks and the local ones."""
         config, (table, lengths), pages = self._config, tables, self._pool.pages
-        choosers, index = (1, pages.heads, config.q_head_num)[config.retrieval_type], self.index
+        choosers, index = choosers_in(SCOPES[config.retrieval_type], pages.heads, config.q_head_num), self.index
         fresh = token % config.token_step == 0 and layer % config.layer_step == config.layer_offset
         slot, most_pages = layer // config.layer_step, max(pages.page_count, table.shape[1])
-        picks, first, local = counts
-        rules = Rules(picks, 0.0, 0, first, local, 1, 1, choosers, False, slot, slot, fresh, 1)
+        policy = _PLAIN_POLICY | dict(zip(("picks", "first_pages", "local_pages"), counts, strict=True))
+        policy |= {"choosers": choosers, "slot": slot, "source_slot": slot, "may_choose": fresh}
         choices = [self._choices[row] for row in range(len(lengths))]
         for own, row, length in zip(choices, table, lengths, strict=True):
             own.make_room(self._shape.layers, choosers, most_pages)
@@ -74,7 +77,7 @@ class Retriever:
                 own.set_prior(layer, Prior(len(blocks), current.astype(np.int32), anchors[layer]))
 
         def narrow(batch: AnyBatch, scoring: Scoring) -> AnyBatch:
-            return NarrowedBatch(batch, q, scoring, pages, layer, index, rules, most_pages)
+            return NarrowedBatch(batch, q, scoring, pages, layer, index, policy, most_pages)
 
         return self._pool.attend(layer, q, table, lengths, options._replace(narrow=narrow), choices)
 

@@ -10,7 +10,9 @@ from octavo.cpu.simd import GRANULE
 from octavo.formats import I32, I64
 
 _HEADER = Choice.size // I64.bytes
-_PRIOR_AT = 7  # the field `known`
+_LENGTH, _CHOOSERS, _COUNT, _PRIOR_AT = Choice.words("length", "choosers", "count", "known")
+_LAST_CALL = Choice.words("choosers", "count", "window", "used_at")
+_PRIOR = Choice.words("known", "query_heads", "anchor_rows", "anchors", "shortlists", "shortlisted")
 _RECALL_WORDS = 2 * MOST_RECALLED * Recalled.size // I32.bytes  # of a chooser
 
 
@@ -42,7 +44,7 @@ class Choices:
     def __init__(self) -> None:
         self.holder = np.zeros(1, np.int64)
         self.priors: dict[int, Prior] = {}
-        self._headers = self._columns = np.zeros((0, 0), np.int64)
+        self._headers, self._columns = np.zeros((0, _HEADER), np.int64), np.zeros((0, 0), np.int32)
         self._memories: list[np.ndarray] = []  # a queued call may be reading an earlier one
 
     def make_room(self, slots: int, choosers: int, pages: int) -> None:
@@ -52,9 +54,9 @@ class Choices:
     def forked(self) -> "Choices":
         child = Choices()
         child.priors = self.priors.copy()
-        if self._headers[:, :1].any():
+        if self._headers[:, _LENGTH].any():
             child._reserve(*self._columns.shape)
-            used = (self._headers[:, 1] * (self._headers[:, 2] + _RECALL_WORDS)).max()
+            used = (self._headers[:, _CHOOSERS] * (self._headers[:, _COUNT] + _RECALL_WORDS)).max()
             child._headers[:], child._columns[:, :used] = self._headers, self._columns[:, :used]
         return child
 
@@ -73,7 +75,7 @@ class Choices:
         if len(self._headers):
             rows, anchors, listed = (0 if array is None else address_of(array) for array in prior[1:])
             heads, choosers = (0 if array is None else array.shape[1] for array in prior[2:])
-            self._headers[slot, _PRIOR_AT:] = prior.known, heads, rows, anchors, choosers, listed
+            self._headers[slot, _PRIOR] = prior.known, heads, rows, anchors, choosers, listed
 
     def forget(self, slot: int | slice = slice(None)) -> None:
         if len(self._headers):
@@ -86,7 +88,7 @@ class Choices:
 
     def attended(self, slot: int, page_size: int) -> np.ndarray | None:
         """[choosers, pages]: the columns of the slot's last call, if there has been one."""
-        _, choosers, count, window, used_at = self._headers[slot, :5] if len(self._headers) else [0] * 5
+        choosers, count, window, used_at = self._headers[slot, _LAST_CALL] if len(self._headers) else [0] * 4
         if not used_at:
             return None
         listed = self._columns[slot, choosers * _RECALL_WORDS :][: choosers * count].reshape(choosers, count)

@@ -1,13 +1,13 @@
 """The launches that narrow a batch to its chosen pages, and the index that they read."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from octavo.cpu.batches import AnyBatch, Batch, Entry
 from octavo.cpu.codes import panel_bytes
-from octavo.cpu.pages import SHEET_TOKENS, AnyPages
+from octavo.cpu.pages import AnyPages, tokens_per_sheet
 from octavo.cpu.retrieval.arguments import ITEM_COLUMNS, SHELF_PAGES, Index, Policy, Retrieval, Search
 from octavo.cpu.retrieval.choosing import Narrowing, narrow_pages
 from octavo.cpu.retrieval.plan import plan_retrieval
@@ -37,7 +37,7 @@ class PageIndex:
     def __init__(self, pages: AnyPages, anchor: str, anchor_keys: int, sketched: bool) -> None:
         versions, mix = pages.versions, ANCHORS[anchor]
         assert versions is not None
-        depth, tokens = round_up(pages.key_dim, GRANULE), min(pages.page_size, SHEET_TOKENS)
+        depth, tokens = round_up(pages.key_dim, GRANULE), tokens_per_sheet(pages.page_size)
         numbers, sketch_bytes = depth * (2 if mix[-1] else 1), panel_bytes(INT4, depth, tokens)
         sketches = pages.page_size // tokens * (sketched and pages.formats.keys is not INT4)
         sizes = pages.heads * numbers * F16.bytes, pages.heads * sketches * sketch_bytes
@@ -61,29 +61,10 @@ class PageIndex:
         )
 
 
-class Rules(NamedTuple):
-    """The fields of a `Policy`."""
-
-    picks: int
-    share: float
-    pages: int
-    first_pages: int
-    local_pages: int
-    most_queries: int
-    candidates: float
-    choosers: int
-    normalised: bool
-    slot: int
-    source_slot: int
-    may_choose: bool
-    token_step: int
-    recalls: bool = False
-
-
 class NarrowedBatch(AnyBatch):
-    """`whole`, less the pages that its queries do not choose. No sequence has over `most_pages`.
+    """`whole`, less the pages that its queries do not choose. `policy` has the fields of a `Policy`.
 
-    Each of its sequences with new tokens must have `Choices` with room for them.
+    No sequence has over `most_pages`, and each one with new tokens must have `Choices` with room for them.
     """
 
     def __init__(
@@ -94,21 +75,21 @@ class NarrowedBatch(AnyBatch):
         pages: AnyPages,
         layer: int,
         index: PageIndex,
-        rules: Rules,
+        policy: dict[str, Any],
         most_pages: int,
     ) -> None:
-        self._whole, self.most_sequences, self.choosers = whole, whole.most_sequences, rules.choosers
+        self._whole, self.most_sequences, self.choosers = whole, whole.most_sequences, policy["choosers"]
         sequences, (tokens, heads, _) = whole.most_sequences, queries.shape
         searches_at = CACHE_LINE + Batch.size + sequences * Entry.size
         items_at = searches_at + sequences * Search.size
         room_at = round_up(items_at + 2 * (sequences + 1) * I64.bytes, CACHE_LINE)
-        rows = min(tokens, sequences * rules.most_queries) * heads + 2 * min(sequences, tokens) * rules.choosers
+        rows = min(tokens, sequences * policy["most_queries"]) * heads + 2 * min(sequences, tokens) * self.choosers
         space = workspace(room_at + rows * (most_pages + ITEM_COLUMNS + GRANULE) * F32.bytes, "retrieval")
         start, arrays = space.address, (whole, queries, pages, index, space)
         self.address = start + CACHE_LINE
         job = Retrieval.pack(
             *(rows_of(queries), tokens, heads, scoring.scale, scoring.mask_keys, layer, pages.record),
-            *(whole.address, self.address, Policy.pack(*rules), index.record),
+            *(whole.address, self.address, Policy.of(**policy), index.record),
             *(start + searches_at, start + items_at, start, start + room_at, thread_count()),
         )
         narrow = partial(planned_launch, narrow_pages.address(), arrays=None, extent=start + 2 * Extent.size)
@@ -116,8 +97,8 @@ class NarrowedBatch(AnyBatch):
             *whole.launches,
             check_launch(plan_retrieval.address(), job, arrays, partial(whole.explain, layer)),
         ]
-        rescores = rules.may_choose and rules.candidates > 1
-        if rules.may_choose:
+        rescores = policy["may_choose"] and policy["candidates"] > 1
+        if policy["may_choose"]:
             self.launches.append(planned_launch(estimate_pages.address(pages.formats), job, None, start))
         if rescores:
             self.launches.append(narrow(Narrowing.pack(job, False, False)))

@@ -41,6 +41,11 @@ class Record(Value, metaclass=RecordClass):
         return cls.pack(*[fields[name] for name in cls._fields])
 
     @classmethod
+    def words(cls, *names: str) -> list[int]:
+        """Where these fields lie, for Python that sees records as rows of 64-bit integers."""
+        return [cls._fields[name][0] // I64.bytes for name in names]
+
+    @classmethod
     def at(cls, memory: View) -> Self:
         record = cls()
         vars(record)["memory"] = memory.cast(U8)
