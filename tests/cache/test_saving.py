@@ -126,7 +126,7 @@ def test_any_truncation_or_flipped_bit_is_refused(path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"version": "2"}, "version '2'.*upgrade"), ({"format": "pt"}, "not a sequence"), ({"length": "1"}, "corrupt")],
+    [({"version": "3"}, "version '3'.*upgrade"), ({"format": "pt"}, "not a sequence"), ({"length": "1"}, "corrupt")],
 )
 def test_other_metadata_is_refused(path, changes, message):
     with safe_open(path, "numpy") as file:

@@ -17,7 +17,8 @@ def scrambled_cache(layers, kv_heads, dim, capacity, dtype, fill=0xFF, **options
     cache.extend(holders, [1] * len(holders))
     for holder in holders:
         cache.free(holder)
-    np.random.default_rng(0).shuffle(cache._allocator._released)
+    for tier in cache._tiers:
+        np.random.default_rng(0).shuffle(tier.allocator._released)
     return cache
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -11,10 +10,10 @@ import numpy as np
 
 from octavo.arrays import REAL_DTYPES, Array, as_numpy, as_operand, check_shape, like, same_elements, whole_number
 from octavo.cache import saved, tails
-from octavo.cache.allocator import PageAllocator
 from octavo.cache.retrieval import Retrieval, prior_from
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
+from octavo.cache.tiers import checked_windows, tiers_for
 from octavo.cpu import transfer
 from octavo.cpu.batches import PackedBatch
 from octavo.cpu.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
@@ -51,6 +50,7 @@ class KVCache:
     "bf16", "int8" or "int4", or a (keys, values) pair of them. `page_size` is 16, 32 or a multiple of 64.
     With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
     `model_id` goes into saved sequences, and `load` refuses those of another.
+    `window` is a number of tokens, or a list of them and None for each layer: such a layer gives up its older pages.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class KVCache:
         value_dim: int | None = None,
         page_size: int = SHEET_TOKENS,
         values_in_keys: bool = False,
+        window: Any = None,
         device: Any = None,
         model_id: str | None = None,
     ) -> None:
@@ -77,7 +78,7 @@ class KVCache:
         self.page_size = whole_number(page_size, "page_size", 1, MAX_CAPACITY)
         if not fits_sheets(self.page_size):
             raise ValueError(f"page_size must be 16, 32 or a multiple of {SHEET_TOKENS}, not {page_size}")
-        pages = self._pages_for(whole_number(capacity, "capacity", 1, MAX_CAPACITY))
+        pages = -(-whole_number(capacity, "capacity", 1, MAX_CAPACITY) // self.page_size)
         self.capacity = pages * self.page_size
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
         self.values_in_keys, formats = bool(values_in_keys), page_format(dtype)
@@ -86,9 +87,13 @@ class KVCache:
         ):
             raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
         self.formats, self.place = formats, named_device(device)  # whose kernels serve it
+        self.windows = checked_windows(window, self.layers)
+        if self.windows:
+            self.require_cpu("a cache with a window")
         self.store = _allocate(shape, formats, self.values_in_keys, self.place)
         self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
-        self._allocator = PageAllocator(pages)
+        self._tiers = tiers_for(self.windows, self.store)
+        self._widest, self._tier_numbers = self._tiers[0], {tier.window: tier.number for tier in self._tiers}
         self._sequences: dict[int, Sequence] = {}
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive
 
@@ -101,26 +106,26 @@ class KVCache:
 
     @property
     def free_pages(self) -> int:
-        return self._allocator.free
+        return self._widest.allocator.free
 
     @property
     def page_nbytes(self) -> int:
-        return sum(part.nbytes for part in self.store.page(0))
+        return sum(tier.page_nbytes for tier in self._tiers)
 
     @property
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
         in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
-        return (self._allocator.pages - self.free_pages) * self.page_nbytes + in_tails
+        return sum(tier.nbytes for tier in self._tiers) + in_tails
 
     @property
     def index_nbytes(self) -> int:
         """The bytes that sparse decode takes for its summaries of the pages in use, once it has met them all."""
-        return (self._allocator.pages - self.free_pages) * self.retrieval.page_bytes
+        return (self.store.shape.pages - self.free_pages) * self.retrieval.page_bytes
 
     def new_sequence(self) -> int:
         with LOCK:
-            sequence = Sequence(next(_sequence_numbers), self.layers, self.store.sealed_tokens)
+            sequence = Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.sealed_tokens)
             self._sequences[sequence.number] = sequence
             return sequence.number
 
@@ -132,21 +137,29 @@ class KVCache:
 
     def pages_needed(self, sequences: Iterable[int], counts: Iterable[int]) -> int:
         with LOCK:
-            return self._pages_needed(*self._growth(sequences, counts))
+            return self._widest.pages_needed(*self._growth(sequences, counts))
 
     def unshared_pages(self, sequence: int) -> int:
         """How many of its last pages no other sequence has."""
         with LOCK:
-            source = self._find(sequence)
-            backwards = source.table[: self._pages_for(source.length)][::-1].tolist()
-            return len(list(itertools.takewhile(lambda page: self._allocator.owners(page) == 1, backwards)))
+            owners = map(self._widest.allocator.owners, reversed(self.page_numbers(sequence)))
+            return len(list(itertools.takewhile(lambda count: count == 1, owners)))
+
+    def page_numbers(self, sequence: int) -> list[int]:
+        """Of the pages that it holds, in the layers that hold the most."""
+        return self._widest.held(self._find(sequence))
+
+    def shortest(self, sequence: int) -> int:
+        """The least length, other than 0, that it can be truncated to. Windows raise it as they give up pages."""
+        source = self._find(sequence)
+        return max(tier.shortest(source) for tier in self._tiers)
 
     def new_step(self, max_tokens: int, max_sequences: int) -> Step:
         """An empty step for `extend` to refill in place, so that a graph can follow it."""
         limits = {"max_tokens": max_tokens, "max_sequences": max_sequences}
         tokens, sequences = (whole_number(n, name, 1, MAX_CAPACITY) for name, n in limits.items())
-        mirror = self._mirror(tokens, sequences, sequences * self._allocator.pages)  # forks may all share every page
-        step = ReusableStep(self.identity, tokens, sequences, mirror)
+        mirror = self._mirror(tokens, sequences, sequences * self.store.shape.pages)  # forks may all share every page
+        step = ReusableStep(self.identity, len(self._tiers), tokens, sequences, mirror)
         step.reflect([])
         return step
 
@@ -154,34 +167,38 @@ class KVCache:
         """Reserve room for `counts` more tokens in each sequence, or raise `CacheFull` and change nothing."""
         if out is not None and not (isinstance(out, ReusableStep) and out.owner is self.identity):
             raise ValueError("out must be a step from this cache's new_step")
-        if self.backlog.follows_steps:
+        if self.backlog.follows_steps or self.windows:
             self.backlog.wait()
         with LOCK:
             members, growth = self._growth(sequences, counts)
             if out:
                 out.check_room(growth)
-            needed = self._pages_needed(members, growth)
+            needed = self._widest.pages_needed(members, growth)
             if needed > self.free_pages:
                 raise CacheFull(
                     f"{sum(growth):,} more tokens need {needed:,} pages of {self.page_size}, "
-                    f"but {self.free_pages:,} of {self._allocator.pages:,} are free"
+                    f"but {self.free_pages:,} of {self.store.shape.pages:,} are free"
                 )
             # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
             lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
-            mirror = None if out else self._mirror(sum(growth), len(members), sum(map(self._pages_for, lengths)))
+            pages = sum(map(self._widest.pages_for, lengths))
+            mirror = None if out else self._mirror(sum(growth), len(members), pages)
             self.retrieval.prepare(member.choices for member in members)
             if self.formats.quantised:
                 tails.extend(self.store, members, lengths)
-            for sequence, count in zip(members, growth, strict=True):
+            for tier in self._tiers:
+                tier.grow(members, growth)
+            for sequence, length in zip(members, lengths, strict=True):
                 sequence.expire_step("extended")
-                self._grow(sequence, count)
-            described = list(map(Sequence.member, members, growth))
+                sequence.length = length
+            pairs = list(zip(members, growth, strict=True))
+            described = [[each.member(count, tier.number) for each, count in pairs] for tier in self._tiers]
             if out:
                 out.refill(members, described)
-            step = out or Step(self.identity, PackedBatch(described), mirror)
+            step = out or Step(self.identity, list(map(PackedBatch, described)), mirror)
             step.reflect(members)
             for sequence in members:
-                sequence.batch = step.batch
+                sequence.batches = step.batches
             return step
 
     def write(self, layer: int, k: Array, v: Array | None, step: Step) -> None:
@@ -194,7 +211,7 @@ class KVCache:
         values = keys[..., : self.value_dim] if in_keys else as_operand(v, "v", self.place)
         self.backlog.wait_if_eager()
         with LOCK:
-            batch, rows = batch_of(step, self.identity, writing=True), step.rows_for(keys)
+            batch, rows = batch_of(step, self.identity, self.tier_of(layer), writing=True), step.rows_for(keys)
             check_shape(keys, "k", (rows, self.kv_heads, self.head_dim), "[tokens, kv_heads, head_dim]")
             check_shape(values, "v", (rows, self.kv_heads, self.value_dim), "[tokens, kv_heads, value_dim]")
             if self.values_in_keys and not same_elements(values, keys[..., : self.value_dim]):
@@ -207,14 +224,19 @@ class KVCache:
                 submit_to_device("write", launch, transfer.admission(batch, layer, rows, True), (self.backlog,))
 
     def read(self, layer: int, sequence: int) -> tuple[Array, Array]:
-        """Copies of a sequence's keys and values, [length, kv_heads, dim]: NumPy arrays, or tensors on its GPU."""
+        """Copies of a sequence's keys and values, [length, kv_heads, dim]: NumPy arrays, or tensors on its GPU.
+
+        A layer with a window gives only that many of the last tokens.
+        """
         self.backlog.wait()
         with LOCK:
             layer, source = self.check_layer(layer), self._find(sequence)
             if source.written[layer] < source.length:
                 raise source.member(0).unwritten(layer)
-            k, v = self.store.read(layer, source.table, source.length, source.tail_at(source.length))
-            return like(None, k), like(None, v)
+            table, window = source.tables[self.tier_of(layer)], self.window_of(layer) or source.length
+            held = source.length - table.first * self.page_size
+            k, v = self.store.read(layer, table.pages[table.first :], held, source.tail_at(source.length))
+            return like(None, k[-window:] if window < held else k), like(None, v[-window:] if window < held else v)
 
     def fork(self, sequence: int) -> int:
         """A new sequence with the same tokens. They share pages until one of them adds to a shared page."""
@@ -225,9 +247,7 @@ class KVCache:
             child = self._sequences[self.new_sequence()]
             child.tails, child.choices = own
             child.length, child.written[:] = parent.length, parent.length
-            child.table = parent.table[: self._pages_for(parent.length)].copy()
-            for page in child.table.tolist():
-                self._allocator.share(page)
+            child.tables = [tier.forked(parent) for tier in self._tiers]
             parent.note_fork()
             return child.number
 
@@ -236,7 +256,9 @@ class KVCache:
         self.backlog.wait()
         with LOCK:
             target = self._find(sequence)
-            self._shrink(target, whole_number(length, "length", 0, target.length), "truncated")
+            if 0 < whole_number(length, "length", 0, target.length) < (least := self.shortest(sequence)):
+                raise ValueError(f"length must be 0 or at least {least:,}, as a window has given up the earlier pages")
+            self._shrink(target, int(length), "truncated")
 
     def free(self, sequence: int) -> None:
         self.backlog.wait()
@@ -252,7 +274,7 @@ class KVCache:
 
     def load(self, path: str | os.PathLike) -> int:
         """A new sequence from a file that a cache of the same model, shape and dtype saved."""
-        with saved.opened(path, self.store, self.model_id) as file:
+        with saved.opened(path, self.store, self.model_id, self.windows) as file:
             return self.restore(file)
 
     @contextmanager
@@ -266,15 +288,25 @@ class KVCache:
         """`load`, for a caller that reads more from the file."""
         self.backlog.wait()
         with LOCK:
+            if (pages := self.pages_to_restore(file)) > self.free_pages:
+                raise CacheFull(f"{file.length:,} tokens need {pages:,} pages, but {self.free_pages:,} are free")
             sequence = self._sequences[self.new_sequence()]
             try:
-                self.extend([sequence.number], [file.length])
+                if self.formats.quantised:
+                    tails.extend(self.store, [sequence], [file.length])
+                for tier, table in zip(self._tiers, sequence.tables, strict=True):
+                    table.first = tier.first_column(file.length)
+                    tier.add_pages(table, table.first, tier.pages_for(file.length))
+                sequence.length = file.length
                 file.restore(self._tokens_of(sequence))
             except BaseException:
                 self.free(sequence.number)
                 raise
             sequence.written[:] = file.length
             return sequence.number
+
+    def pages_to_restore(self, file: saved.SavedFile) -> int:
+        return self._widest.pages_for(file.length) - self._widest.first_column(file.length)
 
     def chosen_pages(self, layer: int, sequence: int) -> np.ndarray:
         """The pages, counted from the sequence's start, that its last sparse call in this layer attended to.
@@ -285,11 +317,14 @@ class KVCache:
         with LOCK:
             layer, source = self.check_layer(layer), self._find(sequence)
             chosen = source.choices.attended(layer, self.page_size)
-            return np.arange(self._pages_for(source.length), dtype=np.int32)[None] if chosen is None else chosen
+            every = np.arange(self._widest.pages_for(source.length), dtype=np.int32)
+            return every[None] if chosen is None else chosen
 
     def set_importance(self, layer: int, sequence: int, importance: Array, sparse: Sparse) -> None:
         """Give the dynamic anchors and the shortlist of `sparse` each leading token's importance, [q_heads, tokens]."""
         self.check_sparse(sparse)
+        if self.window_of(self.check_layer(layer)):
+            raise ValueError(f"layer {layer} has a window, so it is never sparse and takes no importance")
         weights, length = as_numpy(importance, "importance", REAL_DTYPES), self.length(sequence)
         if weights.ndim != 2 or not len(weights) or len(weights) % self.kv_heads or weights.shape[1] > length:
             raise ValueError(
@@ -299,7 +334,7 @@ class KVCache:
         prior = prior_from(weights, lambda: self.read(layer, sequence)[0], self.store.shape, sparse)
         self.backlog.wait()
         with LOCK:
-            self._find(sequence).choices.set_prior(self.check_layer(layer), prior)
+            self._find(sequence).choices.set_prior(int(layer), prior)
 
     def check_sparse(self, sparse: Sparse) -> Sparse:
         self.require_cpu("sparse decode")
@@ -311,6 +346,12 @@ class KVCache:
 
     def check_layer(self, layer: int) -> int:
         return whole_number(layer, "layer", 0, self.layers - 1)
+
+    def window_of(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def tier_of(self, layer: int) -> int:
+        return self._tier_numbers[self.windows[layer]] if self.windows else 0
 
     def _mirror(self, tokens: int, sequences: int, pages: int) -> Any:
         return None if self.place == CPU else self.store.new_step(tokens, sequences, pages)
@@ -328,10 +369,10 @@ class KVCache:
         return found
 
     def _tokens_of(self, sequence: Sequence) -> saved.Tokens:
-        return saved.Tokens(self.store, sequence.table, sequence.length, lambda _: sequence.tail_at(sequence.length))
-
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        tables = [sequence.tables[self.tier_of(layer)].pages for layer in range(self.layers)]
+        return saved.Tokens(
+            self.store, tables, sequence.length, lambda _: sequence.tail_at(sequence.length), self.windows
+        )
 
     def _growth(self, sequences: Iterable[int], counts: Iterable[int]) -> tuple[list[Sequence], list[int]]:
         if not isinstance(sequences, Iterable) or not isinstance(counts, Iterable):
@@ -343,40 +384,13 @@ class KVCache:
             raise ValueError("sequences names the same sequence twice")
         return members, growth
 
-    def _open_page(self, sequence: Sequence, count: int) -> int | None:
-        """The part-filled page that `count` more tokens would write to, if any."""
-        full_pages, tokens_over = divmod(sequence.length, self.page_size)
-        return int(sequence.table[full_pages]) if count and tokens_over else None
-
-    def _pages_needed(self, members: list[Sequence], growth: list[int]) -> int:
-        pairs = list(zip(members, growth, strict=True))
-        added = sum(self._pages_for(member.length + count) - self._pages_for(member.length) for member, count in pairs)
-        writers = Counter(self._open_page(member, count) for member, count in pairs)
-        # A page's last remaining owner writes in place.
-        copied = sum(min(n, self._allocator.owners(page) - 1) for page, n in writers.items() if page is not None)
-        return added + copied
-
-    def _grow(self, sequence: Sequence, count: int) -> None:
-        held, needed = self._pages_for(sequence.length), self._pages_for(sequence.length + count)
-        shared = self._open_page(sequence, count)
-        if shared is not None and self._allocator.owners(shared) > 1:
-            own = self._allocator.take()
-            for copy, original in zip(self.store.page(own), self.store.page(shared), strict=True):
-                copy[:] = original
-            sequence.table[held - 1] = own  # last, as a stream may be reading the table
-            self._allocator.release(shared)
-        if needed > len(sequence.table):
-            sequence.table = np.resize(sequence.table, 2 * needed)
-        sequence.table[held:needed] = [self._allocator.take() for _ in range(needed - held)]
-        sequence.length += count
-
     def _shrink(self, sequence: Sequence, length: int, change: str) -> None:
         if self.formats.quantised:
-            tails.truncate(self.store, sequence, length)
+            tails.truncate(self.store, sequence, length, self.tier_of)
         sequence.expire_step(change)
         if length < sequence.length:
             sequence.choices.truncate(length // self.page_size)
-        for page in sequence.table[self._pages_for(length) : self._pages_for(sequence.length)].tolist():
-            self._allocator.release(page)
+        for tier in self._tiers:
+            tier.shrink(sequence, length)
         sequence.length = length
         np.minimum(sequence.written, length, out=sequence.written)

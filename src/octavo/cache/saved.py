@@ -7,7 +7,7 @@ import stat
 import struct
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -15,12 +15,14 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from octavo.cache.tiers import first_kept
 from octavo.cpu.runtime.memory import round_up
 from octavo.errors import BadCacheFile
 from octavo.formats import BF16, F16, F32, I32, INT4, U8, Coded
 from octavo.snapshots import Side
 
-FORMAT, VERSION = "octavo.sequence", 1
+FORMAT = "octavo.sequence"
+_VERSIONS = "1", "2"  # the second only for caches with windows, so that other files open in any Octavo
 _CHECKSUMS = "checksums"
 _CHUNK_TOKENS = 2048  # move at once, so that memory does not grow with the sequence
 _TYPE_NAMES = {F32.dtype: "F32", F16.dtype: "F16", BF16.dtype: "BF16", U8.dtype: "U8", I32.dtype: "I32"}
@@ -29,46 +31,55 @@ _SIDES = "keys", "values"
 _SUFFIXES = "", ".open", ".ranges"  # of the fields of a `Side`
 
 Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
+Windows = tuple[int | None, ...]
 
 
 class Tokens(NamedTuple):
     """Where a sequence lies in a `HostStore` or a `DeviceStore`."""
 
     store: Any
-    table: np.ndarray
+    tables: Sequence[np.ndarray]  # for each layer
     length: int
     tail_of: Callable[[int], Any]  # in a layer
+    windows: Windows = ()
 
     def chunks(self) -> Iterator[tuple[int, int, int, np.ndarray, Any]]:
-        """A layer, a start and a stop, and the table and tail of those tokens."""
+        """A layer, a start and a stop among its saved tokens, and the table and tail of those."""
         shape = self.store.shape
         size = round_up(_CHUNK_TOKENS, shape.page_size)
-        for layer in range(shape.layers):
-            for start in range(0, self.length, size):
+        for layer, first in enumerate(_firsts(self.store, self.length, self.windows)):
+            for start in range(first, self.length, size):
                 stop = min(start + size, self.length)
                 tail = self.tail_of(layer) if stop == self.length else None
-                yield layer, start, stop, self.table[start // shape.page_size :], tail
+                yield layer, start - first, stop - first, self.tables[layer][start // shape.page_size :], tail
 
 
-def _description(store: Any, model_id: str) -> dict[str, str]:
+def _firsts(store: Any, length: int, windows: Windows) -> list[int]:
+    """Each layer's first saved token."""
+    return [first_kept(length, window, store.shape.page_size) for window in windows or [None] * store.shape.layers]
+
+
+def _description(store: Any, model_id: str, windows: Windows) -> dict[str, str]:
     """What a file and a cache must agree on."""
     shape, (keys, values, *_) = store.shape, store.formats
     facts = {"model_id": model_id, "layers": shape.layers, "kv_heads": shape.heads, "head_dim": shape.key_dim}
     facts |= {"value_dim": shape.value_dim, "values_in_keys": int(store.values_in_keys)}
     facts |= {"key_dtype": keys.name, "value_dtype": values.name, "sealed_tokens": store.sealed_tokens}
+    if windows:
+        facts |= {"windows": " ".join(str(window or 0) for window in windows), "page_size": shape.page_size}
     return {name: str(fact) for name, fact in facts.items()}
 
 
-def _layout(store: Any, length: int) -> Layout:
-    (layers, _, heads, *dims, _), group, layout = store.shape, store.sealed_tokens, Layout()
-    groups, over = divmod(length, group) if group else (0, 0)
+def _layout(store: Any, length: int, windows: Windows) -> Layout:
+    (_, _, heads, *dims, _), group, layout = store.shape, store.sealed_tokens, Layout()
     for side, element, dim in zip(_SIDES[: 2 - store.values_in_keys], store.formats, dims, strict=False):
-        parts: Layout = {"": (element.dtype, (length - over, heads, -(-dim // 2) if element is INT4 else dim))}
-        if group:
-            parts[".open"] = F16.dtype if isinstance(element, Coded) else element.dtype, (over, heads, dim)
-        if isinstance(element, Coded):
-            parts[".ranges"] = F16.dtype, (groups, heads, 2, dim if side == "keys" else group)
-        layout |= {f"{layer}.{side}{suffix}": part for layer in range(layers) for suffix, part in parts.items()}
+        for layer, first in enumerate(_firsts(store, length, windows)):
+            name, (groups, over) = f"{layer}.{side}", divmod(length - first, group) if group else (0, 0)
+            layout[name] = element.dtype, (length - first - over, heads, -(-dim // 2) if element is INT4 else dim)
+            if group:
+                layout[f"{name}.open"] = F16.dtype if isinstance(element, Coded) else element.dtype, (over, heads, dim)
+            if isinstance(element, Coded):
+                layout[f"{name}.ranges"] = F16.dtype, (groups, heads, 2, dim if side == "keys" else group)
     return layout
 
 
@@ -111,9 +122,10 @@ def save(
 ) -> None:
     """The library's own writer would need every tensor in memory at once."""
     store = tokens.store
-    metadata = {"format": FORMAT, "version": str(VERSION), "length": str(tokens.length), **notes}
-    metadata |= _description(store, model_id)
-    layout = _layout(store, tokens.length) | {name: (array.dtype, array.shape) for name, array in extras.items()}
+    metadata = {"format": FORMAT, "version": _VERSIONS[bool(tokens.windows)], "length": str(tokens.length), **notes}
+    metadata |= _description(store, model_id, tokens.windows)
+    layout = _layout(store, tokens.length, tokens.windows)
+    layout |= {name: (array.dtype, array.shape) for name, array in extras.items()}
     sums = dict.fromkeys(layout, 0)
     layout[_CHECKSUMS] = np.dtype(np.uint32), (len(layout) + 1,)
     header, offsets, end = dict[str, Any](__metadata__=metadata), {}, 0
@@ -157,25 +169,25 @@ def _unpack_nibbles(packed: np.ndarray, dim: int) -> np.ndarray:
 class SavedFile:
     """A file whose description suits the store. Its contents are checked as they are read."""
 
-    def __init__(self, path: str | os.PathLike, file: Any, store: Any, model_id: str) -> None:
-        self._path, self._file, self._store = path, file, store
+    def __init__(self, path: str | os.PathLike, file: Any, store: Any, model_id: str, windows: Windows) -> None:
+        self._path, self._file, self._store, self._windows = path, file, store, windows
         self.notes: dict[str, str] = file.metadata() or {}
         if self.notes.get("format") != FORMAT:
             raise self.refusal("is not a sequence that Octavo saved")
-        if (version := self.notes.get("version")) != str(VERSION):
+        if (version := self.notes.get("version")) not in _VERSIONS:
             raise self.refusal(
-                f"has format version {version!r}, but this Octavo reads only up to {VERSION}; upgrade it"
+                f"has format version {version!r}, but this Octavo reads only up to {_VERSIONS[-1]}; upgrade it"
             )
         self._names = sorted(set(file.keys()) - {_CHECKSUMS})
         self._expected = self._whole(_CHECKSUMS, np.dtype(np.uint32), (len(self._names) + 1,))
         if self._expected[0] != _checksums(self.notes, {})[0] or not self.notes.get("length", "").isdecimal():
             raise self.refusal("is corrupt: its description does not match its checksum")
-        for name, own in _description(store, model_id).items():
+        for name, own in (_description(store, model_id, windows) | ({} if windows else {"windows": None})).items():
             if (saved := self.notes.get(name)) != own:
                 other = "another model" if name == "model_id" else "another kind of cache"
                 raise self.refusal(f"is from {other}: its {name} is {saved!r}, but this cache's is {own!r}")
         self.length = int(self.notes["length"])
-        self._layout = _layout(store, self.length)
+        self._layout = _layout(store, self.length, windows)
         for name, expected in self._layout.items():
             self._check_entry(name, *expected)
 
@@ -190,7 +202,8 @@ class SavedFile:
         return array
 
     def verify(self) -> None:
-        for _ in self._chunks(Tokens(self._store, np.empty(0), self.length, lambda _: None)):
+        nowhere = [np.empty(0)] * self._store.shape.layers
+        for _ in self._chunks(Tokens(self._store, nowhere, self.length, lambda _: None, self._windows)):
             pass
 
     def restore(self, tokens: Tokens) -> None:
@@ -238,11 +251,11 @@ class SavedFile:
 
 
 @contextmanager
-def opened(path: str | os.PathLike, store: Any, model_id: str) -> Iterator[SavedFile]:
+def opened(path: str | os.PathLike, store: Any, model_id: str, windows: Windows = ()) -> Iterator[SavedFile]:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise BadCacheFile(f"{path} is not a regular file")
     try:
         with safe_open(path, "numpy") as file:
-            yield SavedFile(path, file, store, model_id)
+            yield SavedFile(path, file, store, model_id, windows)
     except SafetensorError as error:
         raise BadCacheFile(f"{path} is truncated, corrupt or not a saved sequence: {error}") from error

@@ -1,5 +1,6 @@
 """Sequences, and the steps that add tokens to them."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,36 +16,46 @@ if TYPE_CHECKING:
     from octavo.gpu.steps import DeviceStep
 
 
+@dataclass
+class Table:
+    """A sequence's pages in one tier."""
+
+    pages: np.ndarray  # their numbers, with room to grow
+    first: int = 0  # the columns before this one have left the window, and been given up
+
+
 class Sequence:
     """A cache's record of one sequence."""
 
-    def __init__(self, number: int, layers: int, sealed_tokens: int) -> None:
+    def __init__(self, number: int, layers: int, tiers: int, sealed_tokens: int) -> None:
         self.number, self._sealed_tokens = number, sealed_tokens
         self.length = 0
-        self.table = np.empty(0, np.int32)  # page numbers, with room to grow
+        self.tables = [Table(np.empty(0, np.int32)) for _ in range(tiers)]
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
         self.tails: dict[int, Any] = {}  # in a quantised cache; see tails.py
         self.choices = Choices()
-        self.batch: PackedBatch | None = None  # of the only step that can still be fresh
+        self.batches: list[PackedBatch] = []  # of the only step that can still be fresh
 
     def tail_at(self, length: int) -> Any:
         """The tail that was open when the sequence had this length, if one was."""
         return self.tails.get(length // self._sealed_tokens) if self.tails else None
 
-    def member(self, new_tokens: int) -> Member:
+    def member(self, new_tokens: int, tier: int = 0) -> Member:
         tails = self.tail_at(self.length), self.tail_at(self.length - new_tokens)
         last, earlier = (tail if isinstance(tail, np.ndarray) else None for tail in tails)  # a GPU's step has its own
-        return Member(self.number, self.length, new_tokens, self.table, self.written, last, earlier, self.choices)
+        table = self.tables[tier].pages
+        return Member(self.number, self.length, new_tokens, table, self.written, last, earlier, self.choices)
 
     def expire_step(self, change: str) -> None:
-        if self.batch:
-            self.batch.spoil(STALE, f"sequence {self.number} has been {change}")
-        self.batch = None
+        for batch in self.batches:
+            batch.spoil(STALE, f"sequence {self.number} has been {change}")
+        self.batches = []
 
     def note_fork(self) -> None:
         """Its step's new tokens are in shared pages now, so they may be read but not written."""
-        if self.batch and any(member.number == self.number and member.tokens for member in self.batch.members):
-            self.batch.spoil(FORKED, f"sequence {self.number} has been forked")
+        for batch in self.batches:
+            if any(member.number == self.number and member.tokens for member in batch.members):
+                batch.spoil(FORKED, f"sequence {self.number} has been forked")
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -64,9 +75,9 @@ def _describe(members: list[Member]) -> tuple[np.ndarray, ...]:
 class Step:
     """The new tokens of some sequences, packed in order: one plan for every layer. `KVCache.extend` makes it."""
 
-    def __init__(self, owner: object, batch: PackedBatch, mirror: "DeviceStep | None" = None) -> None:
-        """`mirror` holds its numbers on the cache's GPU."""
-        self.owner, self.batch, self._mirror = owner, batch, mirror
+    def __init__(self, owner: object, batches: list[PackedBatch], mirror: "DeviceStep | None" = None) -> None:
+        """It has a batch for each tier, and they differ only in their tables. `mirror` holds its numbers on a GPU."""
+        self.owner, self.batches, self.batch, self._mirror = owner, batches, batches[0], mirror
 
     @property
     def tokens(self) -> int:
@@ -90,7 +101,7 @@ class Step:
     def reflect(self, sequences: list[Sequence]) -> None:
         """Bring its arrays up to date with its batch."""
         if self._mirror:
-            tables, tails = [each.table for each in sequences], [each.tails for each in sequences]
+            tables, tails = [each.tables[0].pages for each in sequences], [each.tails for each in sequences]
             self._mirror.fill(_describe(self.batch.members), tables, tails)
 
     def on_device(self) -> "DeviceStep":
@@ -112,8 +123,10 @@ class Step:
 class ReusableStep(Step):
     """A step that is refilled in place, so that a graph can follow it. Its arrays are padded to their largest size."""
 
-    def __init__(self, owner: object, max_tokens: int, max_sequences: int, mirror: "DeviceStep | None") -> None:
-        super().__init__(owner, PackedBatch([], max_sequences), mirror)
+    def __init__(
+        self, owner: object, tiers: int, max_tokens: int, max_sequences: int, mirror: "DeviceStep | None"
+    ) -> None:
+        super().__init__(owner, [PackedBatch([], max_sequences) for _ in range(tiers)], mirror)
         self.max_tokens, self.max_sequences = max_tokens, max_sequences
         self._sequences: list[Sequence] = []
         if not mirror:
@@ -139,21 +152,22 @@ class ReusableStep(Step):
                 f"not {sum(counts):,} in {len(counts):,}"
             )
 
-    def refill(self, sequences: list[Sequence], members: list[Member]) -> None:
+    def refill(self, sequences: list[Sequence], by_tier: list[list[Member]]) -> None:
         for sequence in self._sequences:
-            if sequence.batch is self.batch:
-                sequence.batch = None
+            if sequence.batches is self.batches:
+                sequence.batches = []
         self._sequences = sequences
-        self.batch.fill(members)
+        for batch, members in zip(self.batches, by_tier, strict=True):
+            batch.fill(members)
 
 
-def batch_of(step: Step, owner: object, writing: bool = False) -> PackedBatch:
+def batch_of(step: Step, owner: object, tier: int, writing: bool = False) -> PackedBatch:
     """The step's batch, checked. A stream gets it as it is now, and a graph as it will be at each replay."""
     if not isinstance(step, Step):
         raise TypeError(f"step must be the result of KVCache.extend, not {type(step).__name__}")
     if step.owner is not owner:
         raise ValueError("step belongs to another cache")
-    batch = step.batch
+    batch = step.batches[tier]
     if batch.fault and (writing or batch.fault == STALE) and not (capturing() and isinstance(step, ReusableStep)):
         raise batch.explain(0, batch.fault)
     return batch.frozen() if queuing() else batch

@@ -5,6 +5,7 @@ Until then they are in a *tail*, in floats. A sequence keeps a tail until every 
 no longer be written again. Tails are numbered by their place in the sequence.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from octavo.cache.step import Sequence
@@ -26,7 +27,7 @@ def forked(store: Any, parent: Sequence) -> dict[int, Any]:
     return {} if tail is None else {parent.length // store.sealed_tokens: store.new_tail(tail)}
 
 
-def truncate(store: Any, sequence: Sequence, length: int) -> None:
+def truncate(store: Any, sequence: Sequence, length: int, tier_of: Callable[[int], int]) -> None:
     """Cutting into sealed tokens whose tail has gone decodes them, so they will be quantised a second time."""
     size = store.sealed_tokens
     last, over = divmod(length, size)
@@ -35,5 +36,5 @@ def truncate(store: Any, sequence: Sequence, length: int) -> None:
         kept[last] = store.new_tail()
         for layer, written in enumerate(sequence.written.tolist()):
             if written // size > last:
-                store.reopen(layer, sequence.table, length, kept[last])
+                store.reopen(layer, sequence.tables[tier_of(layer)].pages, length, kept[last])
     sequence.tails = kept

@@ -53,13 +53,13 @@ class Prefix:
     @classmethod
     def load(cls, owner: PrefixCache, path: str | os.PathLike, context: int, vocabulary: int) -> Self:
         cache = owner.cache
-        with saved.opened(path, cache.store, cache.model_id) as file:
+        with saved.opened(path, cache.store, cache.model_id, cache.windows) as file:
             token_ids = file.extra(_TOKENS, I32.dtype, (file.length,))
             if token_ids is None:
                 raise file.refusal("has no tokens, as it was saved by a KVCache and not by an LLM")
             if not 0 < file.length <= context or token_ids.min() < 0 or token_ids.max() >= vocabulary:
                 raise file.refusal(f"has {file.length:,} tokens that do not fit this model's context or vocabulary")
-            if (pages := -(-file.length // cache.page_size)) > cache.free_pages and file.length <= cache.capacity:
+            if cache.free_pages < (pages := cache.pages_to_restore(file)) <= cache.capacity // cache.page_size:
                 file.verify()  # before anything is given up for it
                 owner.make_room(pages)
             role, digest = (file.notes.get(name, "") for name in ("role", "digest"))

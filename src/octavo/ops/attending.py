@@ -53,6 +53,16 @@ def _window(window: Any, causal: bool) -> tuple[int, int]:
     return min(left, UNBOUNDED), 0 if causal else min(right, UNBOUNDED)
 
 
+def within_window(held: int | None, window: Any, query_offset: Any) -> Any:
+    """The window for a layer that holds only this many tokens: by default that many."""
+    if held is None:
+        return window
+    window = held if window is None else window
+    if _window(window, True)[0] - whole_number(query_offset, "query_offset", -_MAX_QUERY_OFFSET) >= held:
+        raise ValueError(f"window and query_offset reach back beyond the layer's window of {held:,} tokens")
+    return window
+
+
 def _scoring(head_dim: int, scale: Any, causal: bool, window: Any, softcap: Any, offset: Any, *biases: Any) -> Scoring:
     return Scoring(
         head_dim**-0.5 if scale is None else finite_number(scale, "scale"),

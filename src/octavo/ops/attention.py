@@ -18,7 +18,7 @@ from octavo.cpu.simd import GRANULE
 from octavo.devices import CPU
 from octavo.execution.dispatch import refuse_in_capture, submit, submit_to_device
 from octavo.formats import F32
-from octavo.ops.attending import Options, attend
+from octavo.ops.attending import Options, attend, within_window
 
 
 def attention(
@@ -47,10 +47,12 @@ def attention(
     queries, layer, narrow = _queries(q, cache), cache.check_layer(layer), None
     if sparse is not None and layer >= cache.check_sparse(sparse).dense_layers:
         narrow = partial(cache.retrieval.narrow, sparse, layer, queries)
+    if cache.windows:
+        window = within_window(cache.windows[layer], window, query_offset)
     options = Options(scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset, return_lse, out, narrow)
     cache.backlog.wait_if_eager()
     with LOCK:
-        batch, queries = batch_of(step, cache.identity), _of_step(queries, step)
+        batch, queries = batch_of(step, cache.identity, cache.tier_of(layer)), _of_step(queries, step)
         if cache.place == CPU:
             return attend(q, queries, cache.store.pages, layer, batch, options, (cache.backlog,))
         from octavo.ops import on_gpu
@@ -72,9 +74,11 @@ def attention_scores(q: Array, cache: KVCache, layer: int, step: Step, *, by: st
     refuse_in_capture("attention_scores")
     queries, bucket_keys = _queries(q, cache), cache.page_size if by == "page" else 1
     cache.require_cpu("attention_scores")
+    layer = cache.check_layer(layer)
+    options["window"] = within_window(cache.window_of(layer), options.get("window"), options.get("query_offset", 0))
     cache.backlog.wait_if_eager()
     with LOCK:
-        batch, layer = batch_of(step, cache.identity), cache.check_layer(layer)
+        batch = batch_of(step, cache.identity, cache.tier_of(layer))
         lengths = [member.length for member in batch.members]
         buckets = -(-max(lengths, default=0) // bucket_keys)
         masses = np.zeros((len(lengths), queries.shape[1], round_up(buckets, GRANULE)), np.float32)

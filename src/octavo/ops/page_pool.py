@@ -96,7 +96,7 @@ class PagePool:
         file.restore(self._tokens(row, file.length))
 
     def _tokens(self, row: np.ndarray, length: int) -> saved.Tokens:
-        return saved.Tokens(self.store, row, length, partial(self._tail, row, length, True))
+        return saved.Tokens(self.store, [row] * self.store.shape.layers, length, partial(self._tail, row, length, True))
 
     def _batch(
         self,
