@@ -70,15 +70,16 @@ class Decoding:
         for sequence, prefix in zip(originals, prefixes, strict=True):
             step = cache.extend([sequence], [len(prefix)])
             for layer in range(config.layers):
-                cache.write(layer, *llm.cache.read(layer, prefix.sequence_in(llm._prefixes)), step)
+                cache.write(layer, *llm.cache.read(layer, prefix.held_in(llm._prefixes).sequence), step)
         self.sequences = [cache.fork(sequence) for sequence in originals for _ in range(forks)]
 
     def logits(self, tokens: Any) -> np.ndarray:
         """After one more token in each sequence."""
         decoder, step = self.llm.decoder, self.cache.extend(self.sequences, [1] * len(tokens))
-        decoder.embed(np.array(tokens), step.positions, x := Activations(self.llm.config, len(tokens)))
+        x = Activations(self.llm.config, len(tokens))
+        x.begin(self.llm.vocabulary.embed(np.array(tokens)), step.positions)
         decoder(x, self.cache, step, self.sparse)
-        return decoder.logits(x.hidden)
+        return self.llm.vocabulary.logits(decoder.normed(x.hidden))
 
 
 def _prefix(llm: octavo.LLM, name: str, prompt: Any) -> octavo.Prefix:

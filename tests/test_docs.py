@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from octavo.cli.generate import DEFAULT_MODEL
+from octavo.cli.answering import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,7 +9,7 @@ from statistics import median
 import huggingface_hub
 from programs import output
 
-from octavo.cli.generate import DEFAULT_MODEL
+from octavo.cli.answering import DEFAULT_MODEL
 from octavo.cpu.runtime.cores import thread_count
 from peers.on_ggml import LLAMA_CPP
 

@@ -3,8 +3,10 @@
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
-from octavo.engine.llm import LLM, Completion
+from octavo.engine.llm import LLM
 from octavo.engine.prefix import Prefix
+from octavo.engine.reply import Reply
+from octavo.engine.request import Completion
 from octavo.errors import BadCacheFile, CacheFull, ModelError, OctavoError, StaleStep, UnknownSequence, UnwrittenTokens
 from octavo.execution.graph import Graph
 from octavo.execution.stream import Event, Stream
@@ -28,6 +30,7 @@ __all__ = [
     "ModelError",
     "OctavoError",
     "Prefix",
+    "Reply",
     "Sparse",
     "StaleStep",
     "Step",

@@ -27,7 +27,9 @@ def add_tokens(cache, sequences, counts, seed=0, windows=None):
 @pytest.mark.parametrize(("dtype", "page_size"), [("f32", 16), ("int8", 64), ("f16", 128)])
 @given(data=st.data())
 def test_any_history_attends_as_if_every_page_were_kept(dtype, page_size, data):
-    windowed = scrambled_cache(3, 1, 16, 8192, dtype, page_size=page_size, window=WINDOWS)
+    windowed = scrambled_cache(
+        3, 1, 16, 8192, dtype, page_size=page_size, window=WINDOWS, rewind=data.draw(st.sampled_from([0, 99]))
+    )
     whole = octavo.KVCache(3, 1, 16, 8192, dtype, page_size=page_size)
     pairs = [(windowed.new_sequence(), whole.new_sequence())]
     for seed, change in enumerate(

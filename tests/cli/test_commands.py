@@ -1,3 +1,4 @@
+import io
 import re
 import sys
 from contextvars import copy_context
@@ -45,6 +46,42 @@ def test_only_the_answer_goes_to_standard_output(generate, tiny_model):
     assert answer == printable(octavo.LLM(tiny_model).chat([{"role": "user", "content": prompt}], 30).text) + "\n"
     assert "Reading the prompt: 512 of" in notes
     assert re.search(r"Prompt: 618 tokens at .* Answer: \d+ tokens at .* tokens/s", notes)
+
+
+def test_sampling_options(generate, tiny_model):
+    settings = {"temperature": 0.9, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "seed": 4}
+    options = [part for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
+    expected = octavo.LLM(tiny_model).chat([{"role": "user", "content": "Hi"}], 30, stop=["a", "b"], **settings)
+    assert generate("Hi", *options, "--stop", "a", "--stop", "b")[1] == printable(expected.text) + "\n"
+    assert "top_p must be" in generate("Hi", "--top-p", 2)[0]
+
+
+@pytest.fixture
+def chat(command, tiny_model, monkeypatch):
+    def run(typed, *args, terminal=False):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+        monkeypatch.setattr(sys.stdin, "isatty", lambda: terminal)
+        return command("chat", "--model", tiny_model, "--max-tokens", 9, *args)
+
+    return run
+
+
+def test_a_chat_remembers_its_turns_until_it_is_cleared(chat, tiny_model):
+    llm, system = octavo.LLM(tiny_model), {"role": "system", "content": "Be brief. " * 9}
+    first = llm.chat(opening := [system, {"role": "user", "content": "Café"}], 9).text
+    second = llm.chat([*opening, {"role": "assistant", "content": first}, {"role": "user", "content": "你好"}], 9).text
+    typed = "Cafe\u0301\r\n\r\n你好\r\n/clear\r\nCafé".encode("utf-8-sig")
+    status, answers, remarks = chat(typed, "--system", system["content"])
+    assert (status, answers) == (0, printable(f"{first}\n{second}\n{first}\n"))
+    opened, continued, repeated = map(int, re.findall(r"Prompt: (\d+)", remarks))
+    assert continued < opened == repeated + 64
+
+
+def test_a_chat_in_a_terminal_outlives_a_message_that_is_too_long(chat):
+    status, answers, remarks = chat(b"x" * 2000 + b"\nHi\n", terminal=True)
+    assert (status, answers) == chat(b"Hi\n")[:2]
+    assert "context is 1,200" in remarks and "context is 1,200" in chat(b"x" * 2000)[0]
+    assert all("not UTF-8" in chat("Hi".encode(encoding))[0] for encoding in ("utf-16", "utf-16-le"))
 
 
 def test_a_model_cannot_drive_the_terminal():

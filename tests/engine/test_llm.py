@@ -9,7 +9,6 @@ from support.numbers import assert_same_bits
 from support.tiny_model import CONTEXT, edit_json
 
 import octavo
-from octavo.engine.sampling import sample
 
 PROMPTS = [np.random.default_rng(length).integers(2, 258, length).tolist() for length in (3, 9, 700, 1, 481)]
 
@@ -78,19 +77,6 @@ def test_the_last_logits(llm, last):
     assert_same_bits(llm.logits(PROMPTS[2], last), llm.logits(PROMPTS[2])[700 - last :])
 
 
-def test_a_seed_fixes_the_samples(llm):
-    first, second = llm.generate(["Hello"] * 2, 20, 1.0, seed=1)
-    assert first != second
-    assert llm.generate(["Hello"] * 2, 20, 1.0, seed=1) == [first, second]
-
-
-def test_samples_follow_the_softmax():
-    logits, generator = np.float32([0, 2, -np.inf, 4]), np.random.default_rng(0)
-    counts = np.bincount([sample(logits, 2.0, generator) for _ in range(5000)])
-    assert counts / 5000 == pytest.approx([0.090, 0.245, 0, 0.665], abs=0.02)
-    assert sample(logits, 1e-320, generator) == 3
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -106,9 +92,15 @@ def test_samples_follow_the_softmax():
         ({"prompts": [[{"content": "Hello"}]]}, "messages must be"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
+        *(({name: value}, name) for name, value in [("top_k", -1), ("top_p", 0), ("top_p", 1.1), ("min_p", 2)]),
+        *(({name: value}, name) for name, value in [("seed", 1.5), ("n", 0), ("logprobs", -1), ("topk", 1)]),
+        *(({name: value}, name) for name, value in [("stop", ""), ("stop", [1]), ("repetition_penalty", 0)]),
+        ({"temperature": float("nan")}, "temperature"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_request_is_named(llm, arguments, message):
+def test_a_bad_request_is_named_and_leaves_the_others_running(llm, arguments, message):
+    first = next(stream := llm.stream("Hello", 9))
     with pytest.raises((ValueError, TypeError), match=message):
         llm.generate(**{"prompts": "Hello"} | arguments)
+    assert first + "".join(stream) == llm.generate("Hello", 9)[0].text

@@ -11,7 +11,7 @@ from support.processes import output_of
 from support.tiny_model import their_logits
 
 import octavo
-from octavo.cli.generate import DEFAULT_MODEL
+from octavo.cli.answering import DEFAULT_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,24 @@
 """Logits against transformers', on small random models."""
 
+import copy
+import json
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.numbers import assert_close, error
-from support.tiny_model import EXPERTS, GRANITE, WHOLE_BLOCKS, edit_json, save_tiny_model, their_logits
+from support.tiny_model import EXPERTS, FAMILIES, WHOLE_BLOCKS, edit_json, save_tiny_model, their_logits
 
 import octavo
 
 TOKENS = np.random.default_rng(0).integers(258, size=600).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 300}
+
+
+def type_of(llm):
+    return llm.decoder.layers[0].output.weights.format.name
 
 
 def assert_same_logits(folder):
@@ -25,6 +34,9 @@ def assert_same_logits(folder):
         {"hidden_act": "gelu_pytorch_tanh", "max_shard_size": "100KB"},
         {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_parameters": YARN},
+        {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 8.0, "truncate": False}},
     ],
     ids=lambda changes: next(iter(changes), "plain"),
 )
@@ -32,9 +44,46 @@ def test_the_llama_family(tmp_path, changes):
     assert_same_logits(save_tiny_model(tmp_path, **changes))
 
 
-@pytest.mark.parametrize("changes", [{"kind": "granite", **GRANITE}, EXPERTS], ids=["dense", "experts"])
-def test_granite(tmp_path, changes):
-    assert_same_logits(save_tiny_model(tmp_path, **changes))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(tmp_path, family):
+    llm = octavo.LLM(save_tiny_model(tmp_path, **FAMILIES[family]))
+    [answer] = llm.generate(TOKENS[:520], 80, 1.0, seed=0, logprobs=0)
+    exact = their_logits(tmp_path, tokens := TOKENS[:520] + answer.token_ids)
+    np.testing.assert_allclose(llm.logits(tokens), exact, atol=2e-3, rtol=0)
+    decoded = exact.log_softmax(-1)[range(519, len(tokens) - 1), answer.token_ids]
+    np.testing.assert_allclose(answer.logprobs, decoded, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "mo" in name or "mixtral" in name])
+def test_experts_as_transformers_holds_them(tmp_path, family):
+    assert_same_logits(save_tiny_model(tmp_path, original_format=False, **FAMILIES[family]))
+
+
+@pytest.mark.parametrize("family", ["mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text"])
+def test_fields_that_are_left_out_have_transformers_defaults(tmp_path, family):
+    path = (
+        save_tiny_model(tmp_path, kind=family, num_hidden_layers=6, head_dim=12, moe_intermediate_size=8)
+        / "config.json"
+    )
+    written = json.loads(path.read_text())
+    sizes = "model_type", "hidden_size", "intermediate_size", "vocab_size", "head_dim", "moe_intermediate_size"
+    path.write_text(
+        json.dumps({name: written[name] for name in written if name in sizes or name.endswith(("heads", "n_layers"))})
+    )
+    assert_same_logits(tmp_path)
+    theirs, ours = transformers.AutoConfig.from_pretrained(tmp_path), octavo.LLM(tmp_path).config
+    assert (ours.context, ours.windows[0]) == (theirs.max_position_embeddings, theirs.sliding_window)
+
+
+def test_the_text_half_of_a_gemma_that_sees_images(tmp_path):
+    text = json.loads((save_tiny_model(tmp_path, **FAMILIES["gemma3_text"]) / "config.json").read_text())
+    text |= {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "layer_types": None}
+    text |= {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "final_logit_softcapping": None}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=copy.deepcopy(text), vision_config=vision, initializer_range=0.2)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", text_config=text)
+    assert_same_logits(tmp_path)
 
 
 def test_rope_as_older_configs_spell_it(tmp_path):
@@ -52,7 +101,7 @@ def test_half_precision_is_as_close_to_fp32_as_transformers_is(target, tmp_path,
 
 def test_the_types_of_weights_and_cache_can_be_chosen(tiny_model):
     llm = octavo.LLM(tiny_model, "f16", ("f16", "f32"))
-    assert (llm.decoder.dtype, *(stored.name for stored in llm.cache.formats[:2])) == ("f16", "f16", "f32")
+    assert (type_of(llm), *(stored.name for stored in llm.cache.formats[:2])) == ("f16", "f16", "f32")
     assert_close(llm.logits(TOKENS[:50]), their_logits(tiny_model, TOKENS[:50]), "bf16")
 
 
@@ -60,7 +109,7 @@ def test_the_types_of_weights_and_cache_can_be_chosen(tiny_model):
 def test_weights_can_be_quantised_as_they_load(tmp_path, changes):
     exact = their_logits(save_tiny_model(tmp_path, **WHOLE_BLOCKS, **changes), TOKENS[:50])
     models = [octavo.LLM(tmp_path, weights) for weights in ("q8_0", "q4_0")]
-    assert [llm.decoder.dtype for llm in models] == ["q8_0", "q4_0"]
+    assert list(map(type_of, models)) == ["q8_0", "q4_0"]
     fine, coarse = (np.abs(llm.logits(TOKENS[:50]) - exact.numpy()).mean() / exact.abs().mean() for llm in models)
     assert 0 < fine < 0.05 < coarse < 0.5
 

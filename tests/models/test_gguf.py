@@ -7,7 +7,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 from support.tiny_gguf import finish, save_gguf
-from support.tiny_model import EXPERTS, WHOLE_BLOCKS, save_tiny_model, their_logits
+from support.tiny_model import EXPERTS, FAMILIES, WHOLE_BLOCKS, save_tiny_model, their_logits
 
 import octavo
 from octavo.models.gguf_file import GgufFile
@@ -24,11 +24,19 @@ def folder(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"attention_bias": True, "mlp_bias": True}, {"tie_word_embeddings": True, **EXPERTS}],
-    ids=["llama", "moe"],
+    [
+        {"kind": "llama", "attention_bias": True, "mlp_bias": True},
+        {"tie_word_embeddings": True, **EXPERTS},
+        {"kind": "mixtral"},
+        {"kind": "qwen2"},
+        {"kind": "qwen3", "head_dim": 20},
+        FAMILIES["qwen3_moe"] | {"mlp_only_layers": [], "norm_topk_prob": True},
+        *(FAMILIES[kind] | {"query_pre_attn_scalar": 16} for kind in ("gemma2", "gemma3_text")),
+    ],
+    ids=lambda changes: changes["kind"],
 )
 def test_logits_are_transformers(tmp_path, changes):
-    llm = octavo.LLM(save_gguf(save_tiny_model(tmp_path, **changes)))
+    llm = octavo.LLM(save_gguf(save_tiny_model(tmp_path, original_format=False, **changes)))
     np.testing.assert_allclose(llm.logits(TOKENS), their_logits(tmp_path, TOKENS), atol=2e-3, rtol=0)
 
 
@@ -90,7 +98,7 @@ def adding(name, kind="F32", array=None):
         (adding("blk.0.attn_q_norm.weight"), "no use for its tensor blk.0.attn_q_norm"),
         (adding("rope_freqs.weight", array=np.ones(5, np.float32)), "rope_freqs"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "mamba"),
-        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN), "yarn"),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "longrope"),
         (lambda writer: writer.add_feed_forward_length(99), r"ffn_gate.*\(99, 72\)"),
         (lambda writer: writer.add_tokenizer_pre("falcon"), "falcon"),
         (lambda writer: writer.add_uint16("split.count", 2), "split"),

@@ -8,24 +8,33 @@ from safetensors.numpy import load_file
 
 from support.tiny_model import TEMPLATE
 
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_NAMES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
-def _tensors(folder, config):
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.GRANITE_MOE, config["num_hidden_layers"])
-    dense_names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+
+def _tensors(folder, config, kind):
+    names = gguf.TensorNameMap(_ARCHITECTURES[kind], config["num_hidden_layers"])
     for name, array in load_file(folder / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:  # each head's two halves are interleaved
+        if ("q_proj" in name or "k_proj" in name) and kind in ("llama", "granitemoe"):  # two halves are interleaved
             half = config["hidden_size"] // config["num_attention_heads"] // 2
             array = array.reshape(-1, 2, half, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-        if "input_linear" in name:
-            for part, stack in zip(("gate", "up"), np.split(array, 2, axis=1), strict=True):
+        if ".experts." in name:
+            parts = ("gate", "up") if "gate_up" in name else ("down",)
+            for part, stack in zip(parts, np.split(array, len(parts), axis=1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", np.ascontiguousarray(stack)
+        elif "router" in name:
+            yield f"blk.{name.split('.')[2]}.ffn_gate_inp.weight", array
         else:
-            yield names.get_name(name, (".weight", ".bias")) or dense_names.get_name(name, (".weight", ".bias")), array
+            yield names.get_name(name, (".weight", ".bias")), array + ("gemma" in kind and "norm" in name)
 
 
 def save_gguf(folder, type_of=lambda name: "F32", change=lambda writer: None):
     config, path = json.loads((folder / "config.json").read_text()), folder / "model.gguf"
-    writer = gguf.GGUFWriter(path, config["model_type"])
+    writer = gguf.GGUFWriter(path, architecture := _NAMES.get(config["model_type"], config["model_type"]))
+    rope = config["rope_parameters"]
+    config |= rope.get("full_attention", rope) | {"local_theta": rope.get("sliding_attention", {}).get("rope_theta")}
+    if "gemma" in architecture:
+        writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config["layer_types"]])
     setters = {
         "num_hidden_layers": writer.add_block_count,
         "hidden_size": writer.add_embedding_length,
@@ -40,17 +49,26 @@ def save_gguf(folder, type_of=lambda name: "F32", change=lambda writer: None):
         "logits_scaling": writer.add_logit_scale,
         "num_local_experts": writer.add_expert_count,
         "num_experts_per_tok": writer.add_expert_used_count,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
+        "head_dim": writer.add_key_length,
+        "rope_theta": writer.add_rope_freq_base,
+        "local_theta": writer.add_rope_freq_base_swa,
+        "factor": writer.add_rope_scaling_factor,
+        "sliding_window": writer.add_sliding_window,
+        "attn_logit_softcapping": writer.add_attn_logit_softcapping,
+        "final_logit_softcapping": writer.add_final_logit_softcapping,
         "eos_token_id": writer.add_eos_token_id,
     }
-    for field in setters.keys() & config.keys():
-        setters[field](config[field])
+    for field, setter in setters.items():
+        if config.get(field) is not None:
+            setter(config[field])
     vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * 256)
     writer.add_chat_template(TEMPLATE)
-    for name, array in _tensors(folder, config):
+    for name, array in _tensors(folder, config, architecture):
         kind = gguf.GGMLQuantizationType[type_of(name) if array.ndim > 1 else "F32"]
         writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
     change(writer)

@@ -51,6 +51,7 @@ class KVCache:
     With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
     `model_id` goes into saved sequences, and `load` refuses those of another.
     `window` is a number of tokens, or a list of them and None for each layer: such a layer gives up its older pages.
+    It keeps enough for a sequence to be truncated to `rewind` tokens before its last step.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class KVCache:
         page_size: int = SHEET_TOKENS,
         values_in_keys: bool = False,
         window: Any = None,
+        rewind: int = 0,
         device: Any = None,
         model_id: str | None = None,
     ) -> None:
@@ -92,7 +94,7 @@ class KVCache:
             self.require_cpu("a cache with a window")
         self.store = _allocate(shape, formats, self.values_in_keys, self.place)
         self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
-        self._tiers = tiers_for(self.windows, self.store)
+        self._tiers = tiers_for(self.windows, whole_number(rewind, "rewind", 0), self.store)
         self._widest, self._tier_numbers = self._tiers[0], {tier.window: tier.number for tier in self._tiers}
         self._sequences: dict[int, Sequence] = {}
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive

@@ -31,8 +31,8 @@ def first_kept(length: int, window: int | None, page_size: int) -> int:
 
 
 class Tier:
-    def __init__(self, number: int, window: int | None, layers: slice | list[int], store: Any) -> None:
-        self.number, self.window, self._layers, self._store = number, window, layers, store
+    def __init__(self, number: int, window: int | None, layers: slice | list[int], rewind: int, store: Any) -> None:
+        self.number, self.window, self._layers, self._rewind, self._store = number, window, layers, rewind, store
         self.allocator, self._page_size = PageAllocator(store.shape.pages), store.shape.page_size
         self.page_nbytes = sum(part[layers].nbytes for part in store.page(0))
 
@@ -105,13 +105,13 @@ class Tier:
 
     def _outgrown(self, sequence: Sequence) -> list[int]:
         table = sequence.tables[self.number]
-        return table.pages[table.first : self.first_column(sequence.length)].tolist()
+        return table.pages[table.first : self.first_column(max(sequence.length - self._rewind, 0))].tolist()
 
 
-def tiers_for(windows: tuple[int | None, ...], store: Any) -> list[Tier]:
+def tiers_for(windows: tuple[int | None, ...], rewind: int, store: Any) -> list[Tier]:
     """The widest comes first. It holds every token that the others do, so it is the one that runs out of pages."""
     widths = sorted(set(windows), key=lambda window: -(window or np.inf))
     if len(widths) <= 1:
-        return [Tier(0, windows[0] if windows else None, slice(None), store)]
+        return [Tier(0, windows[0] if windows else None, slice(None), rewind, store)]
     members = [[layer for layer, window in enumerate(windows) if window == width] for width in widths]
-    return [Tier(number, *each, store) for number, each in enumerate(zip(widths, members, strict=True))]
+    return [Tier(number, *each, rewind, store) for number, each in enumerate(zip(widths, members, strict=True))]

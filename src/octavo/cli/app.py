@@ -5,6 +5,7 @@ import sys
 import typer
 
 from octavo.cli.bench import bench
+from octavo.cli.chat import chat
 from octavo.cli.generate import generate
 from octavo.cli.info import info
 from octavo.cli.terminal import printable
@@ -13,7 +14,7 @@ from octavo.errors import OctavoError
 app = typer.Typer(
     help="LLM inference kernels for CPUs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in generate, bench, info:
+for command in generate, chat, bench, info:
     app.command()(command)
 
 

@@ -18,14 +18,22 @@ def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+class Held:
+    """A sequence that joins `abandoned` once nothing refers to this, which may be too awkward a moment to free it."""
+
+    def __init__(self, sequence: int, abandoned: list[int]) -> None:
+        self.sequence = sequence
+        weakref.finalize(self, abandoned.append, sequence)
+
+
 class Prefix:
     """`LLM.prefill` and `LLM.load` make it. It holds its pages until it is closed or dropped."""
 
     def __init__(self, owner: PrefixCache, sequence: int, token_ids: list[int], role: str, digest: str) -> None:
-        self._owner, self._sequence, self._token_ids = owner, sequence, token_ids
+        self._owner, self._token_ids = owner, token_ids
+        self._held: Held | None = Held(sequence, owner.abandoned)
         self.role = role  # of the chat message that it stops in; or "", for plain text
         self.digest = digest  # SHA-256 of its text, or of that message's; or "", for token ids
-        self._release = weakref.finalize(self, owner.abandoned.append, sequence)
 
     def __len__(self) -> int:
         return len(self._token_ids)
@@ -36,19 +44,20 @@ class Prefix:
 
     def save(self, path: str | os.PathLike) -> None:
         extras, notes = {_TOKENS: np.array(self._token_ids, I32.dtype)}, {"role": self.role, "digest": self.digest}
-        with self._owner.cache.holding(self.sequence_in(self._owner)) as tokens:
+        held = self.held_in(self._owner)
+        with self._owner.cache.holding(held.sequence) as tokens:
             saved.save(path, tokens, self._owner.cache.model_id, extras, notes)
 
     def close(self) -> None:
-        self._release()
+        self._held = None
         self._owner.make_room(0)
 
-    def sequence_in(self, owner: PrefixCache) -> int:
+    def held_in(self, owner: PrefixCache) -> Held:
         if owner is not self._owner:
             raise ValueError("prefix belongs to another LLM; save it, and load it into this one")
-        if not self._release.alive:
+        if not self._held:
             raise ValueError("prefix has been closed")
-        return self._sequence
+        return self._held
 
     @classmethod
     def load(cls, owner: PrefixCache, path: str | os.PathLike, context: int, vocabulary: int) -> Self:

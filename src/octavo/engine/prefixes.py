@@ -3,6 +3,7 @@
 import itertools
 import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ def _key(tokens: Sequence[int]) -> bytes:
 
 
 class PrefixCache:
-    """It finds prefixes by their tokens alone: in sorted order, the longest match is a neighbour.
+    """It finds prefixes by their tokens alone: in sorted order, the longest matches are the nearest.
 
     Beyond `most_tokens`, or when their pages are wanted, the least recently used are cut back from their ends.
     """
@@ -35,7 +36,8 @@ class PrefixCache:
         self.cache, self.enabled = cache, most_tokens > 0
         self.abandoned: list[int] = []  # sequences to free; the garbage collector may add one at any moment
         self._kept, self._clock, self._changer = list[_Kept](), itertools.count(), 0
-        self._page_bytes, self._most_pages, self._pages = cache.page_size * I32.bytes, most_tokens // cache.page_size, 0
+        self._page_bytes, self._most_pages = cache.page_size * I32.bytes, most_tokens // cache.page_size
+        self._pages = Counter[int]()  # how many of the kept have each
 
     def start(self, tokens: Sequence[int]) -> int:
         """A new sequence, with as many whole pages of these tokens as are known."""
@@ -49,21 +51,22 @@ class PrefixCache:
 
     def keep(self, sequence: int, tokens: Sequence[int]) -> None:
         """Take over a sequence that starts with these tokens."""
-        if (
-            self._changer == threading.get_ident()
-        ):  # the garbage collector is closing a stream, in the midst of a change
+        # The garbage collector may close a stream in the midst of a change.
+        if self._changer == threading.get_ident():
             self.abandoned.append(sequence)
             return
         with self._changing():
             key = _key(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
             pages, found = self._longest_match(key)
-            if found and pages * self._page_bytes == len(found.tokens) < len(key):
+            replaces = found and pages * self._page_bytes == len(found.tokens) < len(key)
+            # One whose windows have moved on serves only the prompts that reach its end, so it replaces no other.
+            if found and replaces and not self.cache.shortest(sequence):
                 self._remove(found)
                 self.cache.free(found.sequence)
             elif found and pages * self._page_bytes == len(key):
                 found.used = next(self._clock)
             self._insert(_Kept(key, sequence, next(self._clock)))
-            self._evict(self._pages - self._most_pages, spare_latest=True)
+            self._evict(len(self._pages) - self._most_pages, spare_latest=True)
 
     def make_room(self, pages: int) -> bool:
         """Whether this many pages are free, once enough have been given up."""
@@ -72,12 +75,14 @@ class PrefixCache:
             self._evict(pages - self.cache.free_pages, spare_latest=False)
             return pages <= self.cache.free_pages
 
-    def clear(self) -> None:
+    def clear(self) -> bool:
+        """Whether it had kept anything."""
         with self._changing():
             self._free_abandoned()
-            while self._kept:
-                self.cache.free(self._kept.pop().sequence)
-            self._pages = 0
+            kept, self._kept, self._pages = self._kept, [], Counter()
+            for each in kept:
+                self.cache.free(each.sequence)
+            return bool(kept)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -95,29 +100,37 @@ class PrefixCache:
     def _place(self, key: bytes) -> int:
         return bisect_left(self._kept, key, key=lambda kept: kept.tokens)
 
+    def _common_pages(self, key: bytes, kept: _Kept) -> int:
+        size = min(len(key), len(kept.tokens))
+        differs = np.frombuffer(key, np.uint8, size) != np.frombuffer(kept.tokens, np.uint8, size)
+        return (int(differs.argmax()) if differs.any() else size) // self._page_bytes
+
     def _longest_match(self, key: bytes) -> tuple[int, _Kept | None]:
+        """The longest that a sequence can be truncated to."""
         place, most, best = self._place(key), 0, None
-        for kept in self._kept[max(place - 1, 0) : place + 1]:
-            size = min(len(key), len(kept.tokens))
-            differs = np.frombuffer(key, np.uint8, size) != np.frombuffer(kept.tokens, np.uint8, size)
-            if (pages := (int(differs.argmax()) if differs.any() else size) // self._page_bytes) > most:
-                most, best = pages, kept
+        for outwards in range(place - 1, -1, -1), range(place, len(self._kept)):
+            for kept in map(self._kept.__getitem__, outwards):
+                if (pages := self._common_pages(key, kept)) <= most:
+                    break
+                if pages * self.cache.page_size >= self.cache.shortest(kept.sequence):
+                    most, best = pages, kept
         return most, best
 
-    def _new_pages(self, key: bytes) -> int:
-        return len(key) // self._page_bytes - self._longest_match(key)[0]
-
     def _insert(self, kept: _Kept) -> None:
-        if new := self._new_pages(kept.tokens):
-            self.cache.truncate(kept.sequence, len(kept.tokens) // I32.bytes)
+        length = len(kept.tokens) // I32.bytes
+        if self._longest_match(kept.tokens)[0] * self.cache.page_size < length >= self.cache.shortest(kept.sequence):
+            self.cache.truncate(kept.sequence, length)
             self._kept.insert(self._place(kept.tokens), kept)
-            self._pages += new
+            self._pages.update(self.cache.page_numbers(kept.sequence))
         else:
             self.cache.free(kept.sequence)
 
     def _remove(self, kept: _Kept) -> None:
         del self._kept[self._place(kept.tokens)]
-        self._pages -= self._new_pages(kept.tokens)
+        for page in self.cache.page_numbers(kept.sequence):
+            self._pages[page] -= 1
+            if not self._pages[page]:
+                del self._pages[page]
 
     def _evict(self, pages: int, spare_latest: bool) -> None:
         """Pages that another sequence has too are left alone, as giving them up would free nothing."""
@@ -125,7 +138,8 @@ class PrefixCache:
         for kept in by_age[:-1] if spare_latest else by_age:
             if pages <= 0:
                 break
-            cut = min(pages, self.cache.unshared_pages(kept.sequence))
+            cut, free = min(pages, self.cache.unshared_pages(kept.sequence)), self.cache.free_pages
             self._remove(kept)
-            kept.tokens, pages = kept.tokens[: len(kept.tokens) - cut * self._page_bytes], pages - cut
+            kept.tokens = kept.tokens[: len(kept.tokens) - cut * self._page_bytes]
             self._insert(kept)
+            pages -= self.cache.free_pages - free

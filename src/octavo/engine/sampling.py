@@ -1,16 +1,91 @@
 """Choosing a token from logits."""
 
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 
+from octavo.arrays import finite_number, whole_number
 from octavo.errors import ModelError
 
+_MOST_LOGPROBS = 1024
+_MOST_STOPS = _LONGEST_STOP = 1024
 
-def sample(logits: np.ndarray, temperature: float, generator: np.random.Generator) -> int:
-    best = int(logits.argmax())  # the first NaN, if there is one
-    if not np.isfinite(logits[best]):
-        raise ModelError("the logits are not finite: the weights are damaged, or the keys or values overflow f16")
-    if not temperature:
-        return best
-    with np.errstate(over="ignore"):
-        cumulative = np.exp((logits - logits[best]).astype(np.float64) / temperature).cumsum()
-    return int(cumulative.searchsorted(generator.random() * cumulative[-1], side="right"))
+
+def _checked_stops(stop: object) -> tuple[str, ...]:
+    stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) for text in stops):
+        raise TypeError("stop must be a text or a list of texts")
+    if len(stops) > _MOST_STOPS or not all(0 < len(text) <= _LONGEST_STOP for text in stops):
+        raise ValueError(f"stop must be at most {_MOST_STOPS:,} texts, each of 1 to {_LONGEST_STOP:,} characters")
+    return tuple(stops)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings of generation, checked. The first five apply in this order, as they do in transformers."""
+
+    _: KW_ONLY
+    repetition_penalty: float = 1
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float = 1
+    min_p: float = 0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = ()
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        for name, least in ("repetition_penalty", 1e-6), ("temperature", 0), ("top_p", 0), ("min_p", 0):
+            fields[name] = finite_number(fields[name], name, least)
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if self.min_p > 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {self.min_p}")
+        for name, bounds in ("top_k", (0,)), ("seed", (0, (1 << 64) - 1)), ("logprobs", (0, _MOST_LOGPROBS)):
+            fields[name] = None if fields[name] is None else whole_number(fields[name], name, *bounds)
+        fields["stop"] = _checked_stops(self.stop)
+
+    def choose(self, logits: np.ndarray, seen: Collection[int], generator: np.random.Generator) -> int:
+        """`seen` are the tokens to penalise."""
+        if not np.isfinite(logits.max()):
+            raise ModelError("the logits are not finite: the weights are damaged, or the keys or values overflow f16")
+        if seen:
+            logits, penalised = logits.astype(np.float64), np.fromiter(seen, np.intp, len(seen))
+            logits[penalised] *= self.repetition_penalty ** -np.sign(logits[penalised])
+        if not self.temperature:
+            return int(logits.argmax())
+        candidates, weights = self.weights(logits)
+        cumulative = weights.cumsum(dtype=np.float64)
+        place = int(cumulative.searchsorted(generator.random() * cumulative[-1], side="right"))
+        return place if candidates is None else int(candidates[place])
+
+    def weights(self, logits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The tokens that may be chosen, or None for all, and their odds against the likeliest."""
+        candidates = None
+        if self.top_k and self.top_k < len(logits):
+            candidates = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+            logits = logits[candidates]
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits - logits.max()) * min(1 / self.temperature, 1e30))
+        least = self.min_p
+        if self.top_p < 1:
+            total = weights.sum(dtype=np.float64)
+            # Those below this bound cannot add up to the share that is cut, so they need no sorting.
+            likely = np.sort(weights[weights >= (1 - self.top_p) * total / len(weights)])[::-1]
+            last = likely.cumsum(dtype=np.float64).searchsorted(self.top_p * total)
+            least = max(least, likely[min(last, len(likely) - 1)])
+        if not least:
+            return candidates, weights
+        kept = np.flatnonzero(weights >= least)
+        return kept if candidates is None else candidates[kept], weights[kept]
+
+
+def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, dict[int, float]]:
+    """The model's own, before any setting: of this token, and of the `count` likeliest in order."""
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum(dtype=np.float64))
+    best = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count] if count else np.empty(0, np.intp)
+    best = best[np.lexsort((best, -shifted[best]))]
+    return float(shifted[token]), dict(zip(best.tolist(), shifted[best].tolist(), strict=True))

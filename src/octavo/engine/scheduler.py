@@ -2,94 +2,133 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from octavo.engine.prefix import Prefix
 from octavo.engine.prefixes import PrefixCache
+from octavo.engine.request import Request
+from octavo.errors import CacheFull
 
 STEP_TOKENS = 512  # bounds the activations, and is many enough that reading the weights costs little
 MOST_RUNNING = 64  # bounds the logits
 
-
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]  # the prompt's, then the generated ones
-    prompt_length: int
-    max_length: int
-    prefix: Prefix | None = None  # that the prompt starts with
-    shares: bool = True  # whether it takes pages from earlier prompts, and leaves its own for later ones
-    sequence: int = -1
-    cached: int = 0  # how many of the tokens are in the cache
-    reused: int = 0  # and how many were there when it started
-    finish_reason: str | None = None
+Batch = list[tuple[Request, int]]  # with each one's count of new tokens
 
 
 class Scheduler:
-    """Starts requests in order, each once the cache has room for its longest outcome.
+    """Starts requests in order, as the cache has room. If it fills, the latest go back to wait, and start again later.
 
     Prompts are cut at the ends of pages, so a quantised page has the same codes however it was scheduled. A prompt's
-    last step has at least `last_chunk` tokens. Generated tokens are kept for reuse if decoding them is `exact`.
+    last step has at least `last_chunk` tokens. Decoding is `exact` if it gives the bits that reading a prompt would:
+    only then are generated tokens kept for reuse, and read again in chunks.
     """
 
-    def __init__(self, prefixes: PrefixCache, requests: Iterable[Request], last_chunk: int, exact: bool) -> None:
+    def __init__(self, prefixes: PrefixCache, last_chunk: int, exact: bool) -> None:
         self._prefixes, self._cache, self._last_chunk, self._exact = prefixes, prefixes.cache, last_chunk, exact
-        self._waiting, self._running = deque(requests), list[Request]()
+        self.waiting, self.running = deque[Request](), list[Request]()
         self._reading: list[Request] = []  # whose prompts will be shared once they have been read
+        self._blocked: Request | None = None  # which cannot start until another has read its prompt or left
 
-    def schedule(self) -> list[tuple[Request, int]]:
-        """The next step's requests, each with a count of new tokens; or nothing, once all have finished."""
+    def schedule(self) -> Batch:
+        """The next step, for which the cache has room."""
+        self.tidy()
+        while (batch := self._plan()) and not self._has_room(batch):
+            if len(self.running) > 1:
+                self.put_back(self.running[-1:])
+            elif not self._prefixes.clear():
+                self._end_for_want_of_room(self.running[0])
+                self.tidy()
+        return batch
+
+    def tidy(self) -> None:
+        """Share the prompts that have been read, and let go of the requests that have finished."""
         for request in [request for request in self._reading if request.cached >= request.prompt_length]:
             self._reading.remove(request)
+            self._blocked = None
             self._prefixes.keep(self._cache.fork(request.sequence), request.tokens[: request.prompt_length])
-        self._retire([request for request in self._running if request.finish_reason])
-        batch, room, number = [], STEP_TOKENS, 0
-        while room and (number < len(self._running) or self._start_next()):
-            request, number = self._running[number], number + 1
+        for request in [request for request in self.running if request.finish_reason]:
+            self._retire(request)
+            request.prefix = None
+        self._drop_cancelled()
+
+    def branch(self, request: Request) -> list[Request]:
+        """Start the other samples of a prompt that has just been read, on its pages."""
+        siblings, request.siblings = request.siblings, []
+        for sibling in siblings:
+            sibling.sequence, sibling.tokens = self._cache.fork(request.sequence), request.tokens.copy()
+            sibling.cached = sibling.reused = request.cached
+            self.running.append(sibling)
+        return siblings
+
+    def put_back(self, requests: Iterable[Request]) -> None:
+        for request in reversed(list(requests)):
+            self._retire(request)
+            self.waiting.appendleft(request)
+            self._blocked = request
+
+    def _plan(self) -> Batch:
+        """Answers come before prompts, so a long prompt never halts them."""
+        batch, room = Batch(), STEP_TOKENS
+        ahead = deque(sorted(self.running[:MOST_RUNNING], key=lambda request: request.cached < request.prompt_length))
+        while room and (request := ahead.popleft() if ahead else self._start_next()):
             if count := self._chunk(request, room):
                 batch.append((request, count))
                 room -= count
         return batch
 
-    def close(self) -> None:
-        self._retire(self._running.copy())
+    def _known(self, request: Request) -> int:
+        """How many of its tokens may be read in chunks."""
+        return len(request.tokens) if self._exact else request.prompt_length
 
     def _chunk(self, request: Request, room: int) -> int:
-        if (remaining := len(request.tokens) - request.cached) <= room:
-            return remaining
-        stop = min(request.cached + room, len(request.tokens) - self._last_chunk)
+        if (remaining := self._known(request) - request.cached) <= room:
+            return max(remaining, 1)
+        stop = min(request.cached + room, self._known(request) - self._last_chunk)
         count = stop - stop % self._cache.page_size - request.cached
         return count if count > 1 else 0  # one token would count as a decode
 
-    def _start_next(self) -> bool:
-        if not self._waiting or len(self._running) == MOST_RUNNING:
-            return False
-        request = self._waiting[0]
-        reusable = request.tokens[: max(len(request.tokens) - self._last_chunk, 0) * request.shares]
-        if request.prefix:
-            request.sequence = self._cache.fork(request.prefix.sequence_in(self._prefixes))
-        else:
-            request.sequence = self._prefixes.start(reusable)
-        request.reused = request.cached = self._cache.length(request.sequence)
+    def _start_next(self) -> Request | None:
+        self._drop_cancelled()
+        # With nothing running there is nothing to wait for.
+        if not self.waiting or len(self.running) >= MOST_RUNNING or (self.running and self.waiting[0] is self._blocked):
+            return None
+        request = self.waiting[0]
+        reusable = request.tokens[: max(self._known(request) - self._last_chunk, 0) * request.shares]
+        request.sequence = (
+            self._cache.fork(request.prefix.sequence) if request.prefix else self._prefixes.start(reusable)
+        )
+        request.cached = self._cache.length(request.sequence)
         more = request.cached + self._cache.page_size
         coming = len(reusable) >= more and any(other.tokens[:more] == reusable[:more] for other in self._reading)
-        # With nothing running there is nothing to wait for, and the cache itself reports if it fills.
-        if self._running and (coming or not self._has_room(request)):
+        if self.running and (coming or not self._has_room([self._outlook(each) for each in (*self.running, request)])):
             self._cache.free(request.sequence)
-            return False
-        self._running.append(self._waiting.popleft())
+            self._blocked = request
+            return None
+        request.reused = request.reused if request.steps else request.cached
+        self.running.append(self.waiting.popleft())
         if request.shares and self._prefixes.enabled:
             self._reading.append(request)
-        return True
+        return request
 
-    def _retire(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._running.remove(request)
-            valid = request.cached if self._exact else min(request.cached, request.prompt_length)
-            self._prefixes.keep(request.sequence, request.tokens[: valid * request.shares])
+    def _drop_cancelled(self) -> None:
+        while self.waiting and self.waiting[0].finish_reason:
+            self.waiting.popleft().prefix = None
 
-    def _has_room(self, newcomer: Request) -> bool:
-        size, requests = self._cache.page_size, [*self._running, newcomer]
-        # A prefix's last page is copied when a request adds to it.
-        return self._prefixes.make_room(
-            sum(-each.cached // size - -each.max_length // size + bool(each.prefix) for each in requests)
-        )
+    def _outlook(self, request: Request) -> tuple[Request, int]:
+        """Its tokens and a page more, so that a newcomer is not put back at once."""
+        return request, min(len(request.tokens) + self._cache.page_size, request.max_length) - request.cached
+
+    def _has_room(self, batch: Batch) -> bool:
+        sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
+        return self._prefixes.make_room(self._cache.pages_needed(sequences, counts))
+
+    def _retire(self, request: Request) -> None:
+        self.running.remove(request)
+        self._reading, self._blocked = [other for other in self._reading if other is not request], None
+        valid = min(request.cached, self._known(request))
+        self._prefixes.keep(request.sequence, request.tokens[: valid * request.shares])
+
+    def _end_for_want_of_room(self, request: Request) -> None:
+        if request.answer and len(request.tokens) > request.prompt_length:
+            request.finish("stop" if request.answer.spell([], last=True) else "length")
+        else:
+            cause = f"open prefixes leave too little of the cache's {self._cache.capacity:,} tokens"
+            request.finish("error", CacheFull(f"the prompt has {request.prompt_length:,} tokens, but {cause}"))

@@ -19,6 +19,7 @@ class Fingerprinting(Checkpoint):
     def __init__(self, inner: Checkpoint) -> None:
         self._inner, self._samples = inner, dict[str, bytes]()
         self.interleaved_rope, self.mixes_types = inner.interleaved_rope, inner.mixes_types
+        self.whole_gains = inner.whole_gains
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         return self._sampled(name, self._inner.matrix(name, *shape))
@@ -32,7 +33,12 @@ class Fingerprinting(Checkpoint):
 
     def fingerprint(self, config: Config) -> str:
         numbers = [config.heads, config.choices, config.norm_eps, config.attention_scale or 0, config.embedding_scale]
-        numbers += [config.residual_scale, *np.log(config.rope_frequencies[[0, len(config.rope_frequencies) // 2, -1]])]
+        numbers += [config.residual_scale]
+        for rope in config.ropes:
+            numbers += list(np.log(rope.frequencies[[0, len(rope.frequencies) // 2, -1]]))
+            numbers += [rope.magnitude, np.log(rope.frequencies).sum()] if rope.kind == "yarn" else []
+        # Settings that most models lack count only where they are present.
+        numbers += [each for each in (*config.windows, config.attention_softcap, not config.normalise_choices) if each]
         digest = hashlib.sha256(" ".join([config.activation, *(f"{number + 0:.6g}" for number in numbers)]).encode())
         for name in sorted(self._samples):
             digest.update(self._samples[name])

@@ -14,11 +14,13 @@ _SPACE = "\u2581"
 # The file only names how text is split before merging.
 _LONE_DIGITS = "smollm", "refact", "starcoder"
 _LLAMA_3 = "llama-bpe", "llama3", "llama-v3"
-_SPLITTINGS = "gpt-2", *_LONE_DIGITS, *_LLAMA_3
+_QWEN = "qwen2", "deepseek-r1-qwen"
+_SPLITTINGS = "gpt-2", *_LONE_DIGITS, *_LLAMA_3, *_QWEN
 _LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_WORDS = dict.fromkeys(_LLAMA_3, _LLAMA_3_WORDS) | dict.fromkeys(_QWEN, _LLAMA_3_WORDS.replace("{1,3}", ""))
 
 
 def _byte_level(fields: dict[str, Any], numbers: dict[str, int]) -> tokenizers.Tokenizer:
@@ -28,8 +30,10 @@ def _byte_level(fields: dict[str, Any], numbers: dict[str, int]) -> tokenizers.T
     merges, is_llama_3 = [tuple(merge.split(" ")) for merge in fields.get("merges", ())], splitting in _LLAMA_3
     core = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges, ignore_merges=is_llama_3))
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting in _LONE_DIGITS else []
-    steps += [pre_tokenizers.Split(tokenizers.Regex(_LLAMA_3_WORDS), "isolated")] if is_llama_3 else []
-    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama_3)]
+    steps += [pre_tokenizers.Split(tokenizers.Regex(_WORDS[splitting]), "isolated")] if splitting in _WORDS else []
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting not in _WORDS)]
+    if splitting in _QWEN:
+        core.normalizer = normalizers.NFC()
     core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return core
 

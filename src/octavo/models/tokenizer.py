@@ -33,7 +33,8 @@ class Tokenizer:
         self._mark = str(secrets.randbits(128))
         steps = [normalizers.Replace(self._mark, ""), self._core.normalizer]
         self._core.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        special = [token.content for token in self._core.get_added_tokens_decoder().values() if token.special]
+        added = self._core.get_added_tokens_decoder()
+        self._special = special = {token.content: number for number, token in added.items() if token.special}
         self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})(.)", re.DOTALL)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -50,6 +51,10 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._core.decode(token_ids, skip_special_tokens=True)
+
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """Of those texts that spell a special token."""
+        return {self._special[text] for text in texts if text in self._special}
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,0 +1,94 @@
+"""What `generate` and `chat` share: their options, opening the model, and printing an answer."""
+
+import io
+import sys
+import time
+from contextlib import closing
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from octavo.cache.sparse import Sparse
+from octavo.cli.terminal import notes, printable, report_compiling
+from octavo.engine.llm import LLM
+from octavo.engine.prompts import Prompt
+from octavo.engine.request import Request
+from octavo.engine.sampling import Sampling
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, typer.Option(help="A hub name, a folder of safetensors, or a GGUF file.")]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Weights = Annotated[str | None, typer.Option(help="Hold the weights in this type, such as q8_0 or q4_0.")]
+Kv = Annotated[str | None, typer.Option(help="Hold the cache in this type, such as int8 or int8,int4.")]
+Budget = Annotated[float | None, typer.Option(help="Answer from this share of the pages, such as 0.125.")]
+Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token; about 0.7 gives varied answers.")]
+TopK = Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this probability.")]
+MinP = Annotated[float, typer.Option(help="Sample from tokens with at least this share of the likeliest's odds.")]
+Penalty = Annotated[float, typer.Option(help="Above 1, such as 1.1, it discourages tokens that have appeared.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. It may be repeated.")]
+
+
+class Meter:
+    """Shows a long prompt's progress, and times the prompt and the answer."""
+
+    def __init__(self) -> None:
+        columns = "Reading the prompt", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=notes, transient=True, redirect_stdout=False, auto_refresh=False)
+        self._task = self._bar.add_task("")
+        self._started = self._answered = self._latest = time.perf_counter()
+        self._request = Request([], 0, 0)
+
+    def on_step(self, request: Request) -> None:
+        self._request, self._latest = request, time.perf_counter()
+        if request.cached <= request.prompt_length:
+            self._answered = self._latest
+        if request.cached >= request.prompt_length:
+            self.close()
+        elif notes.is_terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=request.cached, total=request.prompt_length, refresh=True)
+        else:
+            notes.print(f"Reading the prompt: {request.cached:,} of {request.prompt_length:,} tokens")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def summary(self) -> str:
+        read = self._request.prompt_length - self._request.reused
+        written = len(self._request.tokens) - self._request.prompt_length
+        text = f"Prompt: {read:,} tokens at {read / (self._answered - self._started):,.0f} tokens/s."
+        if written > 1:  # the first came with the prompt
+            text += f" Answer: {written:,} tokens at {(written - 1) / (self._latest - self._answered):,.1f} tokens/s."
+        if self._request.finish_reason == "length":
+            text += " Cut short by --max-tokens or the model's context."
+        return text
+
+
+def sampling_among(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's options that are for sampling, checked before a model takes time to load."""
+    return vars(Sampling(**{name: options[name] for name in vars(Sampling()) if name in options}))
+
+
+def open_llm(model: str, weights: str | None, kv: str | None, sparse: float | None) -> LLM:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    report_compiling()
+    cache_type = kv.split(",") if kv and "," in kv else kv
+    llm = LLM(model, weights, cache_type, sparse=None if sparse is None else Sparse(sparse))
+    llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
+    return llm
+
+
+def print_answer(llm: LLM, prompt: Prompt, said: list[str], max_tokens: int, **settings: Any) -> None:
+    """`said` gets each piece that is printed, so the caller has them even after an interruption."""
+    with closing(Meter()) as meter, llm.stream(prompt, max_tokens, on_step=meter.on_step, **settings) as pieces:
+        for piece in pieces:
+            said.append(piece)
+            print(printable(piece), end="", flush=True)
+    print(flush=True)
+    notes.print(meter.summary(), style="dim")

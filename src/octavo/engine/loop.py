@@ -1,0 +1,139 @@
+"""The loop that schedules, runs and samples.
+
+It has no thread of its own. Whichever caller is waiting takes the next step for every request, so requests from
+several threads, or from several open streams, share their steps.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+import numpy as np
+
+from octavo.cpu.runtime.lock import LOCK
+from octavo.engine.request import Request
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import Batch, Scheduler
+from octavo.errors import CacheFull, ModelError
+from octavo.execution.dispatch import eagerly
+from octavo.models.decoder import Vocabulary
+
+
+class Loop:
+    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: Vocabulary) -> None:
+        self._scheduler, self._runner, self._vocabulary = scheduler, runner, vocabulary
+        self._turn, self._untidy = threading.Lock(), False
+        # A queue may be rung from anywhere, even by the garbage collector, which a condition may not.
+        self._bells: set[SimpleQueue] = set()
+        _loops.add(self)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self._scheduler.waiting.extend(requests)
+
+    def wait(self, ready: Callable[[], object]) -> None:
+        """Take steps, or let another thread take them, until `ready()`."""
+        self._bells.add(bell := SimpleQueue[None]())
+        try:
+            while not ready():
+                if not self._take_turn(self._step) or not bell.empty():
+                    bell.get()
+        finally:
+            self._bells.discard(bell)
+            self._tidy_up()
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """It never waits for a step. If one is under way, their pages are freed after it."""
+        for request in requests:
+            request.finish("cancelled")
+        self._untidy = True
+        self._tidy_up()
+
+    def recover_from_fork(self) -> None:
+        """The thread that was taking a step is not in this process."""
+        if self._turn.locked():
+            self._turn = threading.Lock()
+            self._scheduler.put_back(self._scheduler.running)
+
+    def _take_turn(self, action: Callable[[], None]) -> bool:
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            action()
+        finally:
+            self._turn.release()
+            for bell in self._bells.copy():
+                bell.put(None)
+        return True
+
+    def _tidy_up(self) -> None:
+        while self._untidy and self._take_turn(self._tidy):
+            pass
+
+    def _tidy(self) -> None:
+        self._untidy = False
+        with LOCK:
+            self._scheduler.tidy()
+
+    @eagerly()  # even inside a stream or a capture, since it reads its results
+    def _step(self) -> None:
+        with LOCK:
+            batch = self._scheduler.schedule()
+        try:
+            if batch:
+                self._run(batch)
+        except CacheFull:
+            pass  # another thread has loaded a prefix into the room, so nothing has changed
+        except BaseException:
+            with LOCK:  # their last tokens are half written
+                self._scheduler.put_back([request for request, _ in batch])
+            raise
+        self._tidy()
+
+    def _run(self, batch: Batch) -> None:
+        token_ids = [token for each, count in batch for token in each.tokens[each.cached : each.cached + count]]
+        answering = [each for each, count in batch if each.answer and each.cached + count == len(each.tokens)]
+        hidden = self._runner.forward(
+            [each.sequence for each, _ in batch],
+            [count for _, count in batch],
+            self._vocabulary.embed(np.array(token_ids)),
+            ending=[
+                each.sequence for each, count in batch if each.answer and each.cached + count == each.prompt_length
+            ],
+            cache_only=not answering and all(each.logits is None for each, _ in batch),
+        )
+        ends = dict(zip((each for each, _ in batch), np.cumsum([count for _, count in batch]), strict=True))
+        logits = self._logits(hidden[[ends[each] - 1 for each in answering]]) if answering else ()
+        for request, count in batch:
+            if request.logits is not None:
+                stop = max(len(request.logits) - (request.prompt_length - request.cached - count), 0)
+                rows = hidden[ends[request] - min(count, stop) : ends[request]]
+                self._logits(rows, request.logits[stop - len(rows) : stop])
+            request.cached += count  # only now, so that an interrupted step leaves no page for reuse
+            if not request.answer and request.cached == request.prompt_length:
+                if request.on_read:
+                    request.on_read(request.sequence)
+                request.finish("length")
+            request.steps += request not in answering  # the others' is counted once they have their token
+        for request, row in zip(answering, logits, strict=True):
+            with LOCK:
+                siblings = self._scheduler.branch(request)
+            for each in request, *siblings:
+                try:
+                    each.take(row)
+                except ModelError as error:
+                    each.finish("error", error)
+                each.steps += 1
+
+    def _logits(self, hidden: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return self._vocabulary.logits(self._runner.decoder.normed(hidden), out)
+
+
+def _after_fork() -> None:
+    for loop in _loops:
+        loop.recover_from_fork()
+
+
+_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

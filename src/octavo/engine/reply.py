@@ -1,0 +1,64 @@
+"""Reply: one answer, as it is written."""
+
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from octavo.engine.loop import Loop
+from octavo.engine.request import Completion, Request
+
+OnStep = Callable[[Request], None] | None
+
+
+def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[None]:
+    """Yields after each of the request's steps, and once it has finished. Then it raises the request's error."""
+    seen, finished = 0, False
+    while not finished:
+        loop.wait(lambda: request.steps != seen or request.finish_reason)  # noqa: B023
+        finished, earlier, seen = bool(request.finish_reason), seen, request.steps
+        if on_step and seen != earlier:
+            on_step(request)
+        yield
+    if request.error:
+        raise request.error
+
+
+class Reply(Iterator[str]):
+    """The pieces of an answer's text. It is under way from when it is made until it ends, is closed or is dropped."""
+
+    def __init__(self, loop: Loop, request: Request, on_step: OnStep) -> None:
+        assert request.answer
+        self._loop, self._request, self._steps = loop, request, follow(loop, request, on_step)
+        self._pieces, self._taken, self._closed = request.answer.pieces, 0, False
+        loop.submit([request])
+
+    def __next__(self) -> str:
+        try:
+            while self._taken == len(self._pieces):
+                next(self._steps)
+        except StopIteration:
+            raise
+        except BaseException:
+            self.close()
+            raise
+        if self._closed:
+            raise StopIteration
+        self._taken += 1
+        return self._pieces[self._taken - 1]
+
+    @property
+    def completion(self) -> Completion | None:
+        """The whole answer, once it has ended or been cancelled."""
+        return self._request.completion() if self._request.finish_reason else None
+
+    def close(self) -> None:
+        """Cancel it. Any thread may, even while another waits for a piece."""
+        self._closed = True
+        self._loop.cancel([self._request])
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
