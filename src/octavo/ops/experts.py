@@ -30,7 +30,7 @@ class MoE:
     def __init__(self, gate: Array, up: Array, down: Array, activation: str = "silu", dtype: Any = None) -> None:
         if (device := as_operand(gate, "gate", dtypes=[*REAL_DTYPES, np.dtype(np.uint8)]).device) != CPU:
             raise ValueError(f"gate is on {device}, but MoE runs only on the CPU")
-        layers = pack_gated((gate, up, down), (None,) * 3, activation, dtype, "experts, out, in")
+        self.weights = layers = pack_gated((gate, up, down), (None,) * 3, activation, dtype, "experts, out, in")
         self.experts = whole_number(len(gate), "the number of experts", 1, experts.MAX_EXPERTS)
         whole_number(layers[-1].outputs, "the outputs of down", 1, experts.MAX_OUTPUTS)
         self._chain = Chain(layers, activation)

@@ -64,8 +64,8 @@ class MLP:
         up_bias: Array | None = None,
         down_bias: Array | None = None,
     ) -> None:
-        layers = pack_gated((gate, up, down), (gate_bias, up_bias, down_bias), activation, dtype, "out, in")
-        self.activation, self._chain = activation, matmul.Chain(layers, activation)
+        self.weights = pack_gated((gate, up, down), (gate_bias, up_bias, down_bias), activation, dtype, "out, in")
+        self.activation, self._chain = activation, matmul.Chain(self.weights, activation)
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """[..., in] to [..., out], in the dtype of `x`."""

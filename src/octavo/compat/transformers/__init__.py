@@ -1,4 +1,4 @@
-"""Runs a transformers model's attention and KV cache on Octavo, on the device where the model is."""
+"""Runs a transformers model on Octavo."""
 
 from octavo.compat.transformers.patching import patch
 

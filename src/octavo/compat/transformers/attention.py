@@ -1,5 +1,6 @@
 """The two functions that transformers calls: one for the mask, once a step, and one for attention, in each layer."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,12 +40,31 @@ def make_mask(**asked: Any) -> Causal | torch.Tensor:
 
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, out: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         return out.view_as(out)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> None:
         raise octavo.OctavoError("a patched model has no backward pass")
+
+
+_LEARNING = torch.empty(0, requires_grad=True)
+
+
+def without_backward(out: torch.Tensor) -> torch.Tensor:
+    """Otherwise a backward pass would stop here without a word, and leave wrong gradients."""
+    return _NoBackward.apply(out, _LEARNING) if torch.is_grad_enabled() else out
+
+
+def _sparse_for(module: Any, sparse: octavo.Sparse | None) -> octavo.Sparse | None:
+    """Each layer has a cache of its own here, and no layer knows where a prompt ends."""
+    if sparse is None or getattr(module, "layer_idx", sparse.dense_layers) < sparse.dense_layers:
+        return None
+    if sparse.layer_step > 1 or sparse.needs_importance:
+        raise ValueError(
+            "sparse's layer_step, shortlist and dynamic anchors need a model and a call that run as one step"
+        )
+    return replace(sparse, dense_layers=0) if sparse.dense_layers else sparse
 
 
 def attend(module: Any, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **asked: Any) -> tuple:
@@ -66,8 +86,7 @@ def attend(module: Any, query: torch.Tensor, key: Any, value: Any, attention_mas
     else:
         options |= {"causal": False, "mask": attention_mask.expand(batch, -1, tokens, -1).transpose(1, 2).flatten(0, 1)}
     if isinstance(key, Written):
-        out = octavo.attention(q, key.cache, 0, key.step, **options)
+        out = octavo.attention(q, key.cache, 0, key.step, sparse=_sparse_for(module, key.sparse), **options)
     else:
         out = octavo.paged_attention(q, key, value, None, [key.shape[2]] * batch, "HND", **options)
-    out = out.unflatten(0, (batch, tokens))
-    return _NoBackward.apply(out, query) if query.requires_grad else out, None
+    return without_backward(out.unflatten(0, (batch, tokens))), None

@@ -1,37 +1,25 @@
-"""Switching a model over, after a trial that shows it can be served."""
+"""Switching a model over, with trials that show it can be served."""
 
 import inspect
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.compat.transformers.attention import attend, make_mask
-from octavo.compat.transformers.cache import PagedLayer
+from octavo.compat.transformers.cache import Paging
+from octavo.compat.transformers.modules import Packer
+from octavo.compat.transformers.stand_ins import StandIn, Swapper
+from octavo.compat.transformers.stepping import replace_decoder
+from octavo.devices import CPU, host_device
 from octavo.errors import ModelError
+from octavo.formats import Format
+from octavo.models.packing import weights_format
 
 _NAME = "octavo"
-
-
-@dataclass
-class _Paging:
-    """A hook that puts pages under each empty `DynamicCache` that the model is given. Other caches keep tensors."""
-
-    dtype: Any
-    enabled: bool = True
-
-    def __call__(self, model: Any, arguments: tuple, keywords: dict) -> None:
-        for cache in *arguments, *keywords.values():
-            if self.enabled and type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length():
-                plain = DynamicLayer, DynamicSlidingWindowLayer
-                cache.layers = [self.layer() if type(layer) in plain else layer for layer in cache.layers]
-                cache.layer_class_to_replicate = cache.layer_class_to_replicate and self.layer
-
-    def layer(self) -> PagedLayer:
-        return PagedLayer(self.dtype)
 
 
 def _try(model: PreTrainedModel) -> None:
@@ -43,14 +31,39 @@ def _try(model: PreTrainedModel) -> None:
             model(padding[:, start:stop], attention_mask=padding[:, :stop], use_cache=True, **{keyword: cache})
 
 
-def patch(model: PreTrainedModel, *, kv: Any = None) -> PreTrainedModel:
-    """Make a decoder use Octavo's attention and cache, and return it. `kv` is a KVCache's dtype.
+def _switch(model: PreTrainedModel, stored: Format | None, kv: Any, sparse: Sparse | None, undo: ExitStack) -> None:
+    paging = Paging(kv)
+    undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+    model.set_attn_implementation(_NAME)
+    undo.callback(model.register_forward_pre_hook(paging, with_kwargs=True).remove)
+    try:
+        _try(model)
+    except Exception:
+        if kv or sparse:
+            raise
+        paging.enabled = False  # some models compute with their keys after caching them
+        _try(model)
+    paging.sparse = sparse
+    if host_device() == CPU and all(parameter.is_cpu for parameter in model.parameters()):
+        swapper = Swapper(model, undo)
+        Packer(swapper, stored, undo).pack(model)
+        replace_decoder(model, swapper, paging, undo)
+    elif stored:
+        raise ValueError("weights= needs the whole model to be on the CPU")
+    _try(model)
+
+
+def patch(
+    model: PreTrainedModel, *, weights: Any = None, kv: Any = None, sparse: Sparse | None = None
+) -> PreTrainedModel:
+    """Make a decoder run on Octavo, and return it. The other arguments are those of `LLM`.
 
     A model that cannot be served raises `ModelError`, and is left as it was.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
-    name, paging = type(model).__name__, _Paging(kv)
+    name, stored = type(model).__name__, weights_format(weights)
+    sparse = None if sparse is None else replace(checked_sparse(sparse), max_queries=1)
     if model.config._attn_implementation == _NAME:
         raise ModelError(f"this {name} has been patched already")
     if model.training:
@@ -59,17 +72,15 @@ def patch(model: PreTrainedModel, *, kv: Any = None) -> PreTrainedModel:
         raise ModelError(f"{name} is not a decoder that uses transformers' attention interface")
     AttentionInterface.register(_NAME, attend)
     AttentionMaskInterface.register(_NAME, make_mask)  # or else padding would be attended to
-    with ExitStack() as undo:
-        undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-        model.set_attn_implementation(_NAME)
-        undo.callback(model.register_forward_pre_hook(paging, with_kwargs=True).remove)
-        # Some models compute with their keys after caching them, and so have to keep transformers' own cache.
-        for paging.enabled in (True,) if kv else (True, False):
-            try:
-                _try(model)
-            except Exception as error:
-                failure = error
-            else:
-                undo.pop_all()
-                return model
-        raise ModelError(f"Octavo cannot serve this {name}: {failure}") from failure
+    with ExitStack() as undo, torch.inference_mode(False):
+        try:
+            _switch(model, stored, kv, sparse, undo)
+        except Exception as error:
+            raise ModelError(f"Octavo cannot serve this {name}: {error}") from error
+        undo.pop_all()
+    # Any one tensor of a mapped checkpoint would keep all of it in memory.
+    if any(isinstance(parameter, StandIn) for parameter in model.parameters()):
+        for parameter in model.parameters():
+            if type(parameter) is torch.nn.Parameter and not parameter.is_inference():
+                parameter.data = parameter.data.clone()
+    return model

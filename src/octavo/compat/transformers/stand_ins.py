@@ -1,0 +1,103 @@
+"""Tensors that take the place of weights which Octavo holds, so that the model still has their shapes and types."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from octavo.errors import OctavoError
+
+Read = Callable[[], torch.Tensor]
+ReadRows = Callable[[torch.Tensor], torch.Tensor]
+
+
+class StandIn(torch.Tensor):
+    """It has no memory. An op that reads it gets the numbers afresh, and one that would change it raises."""
+
+    read: Read
+    rows: ReadRows | None
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, model: torch.Tensor, read: Read, rows: ReadRows | None = None) -> Self:
+        self = torch.Tensor._make_wrapper_subclass(cls, model.shape, dtype=model.dtype, device="cpu")
+        self.read, self.rows = read, rows
+        return self
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<weights of shape {tuple(self.shape)} and {self.dtype}, which Octavo holds>"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, arguments: tuple = (), keywords: dict | None = None) -> Any:
+        def result(read: Callable[[StandIn], torch.Tensor] = lambda each: each.read()) -> Any:
+            plain, named = tree_map_only(cls, read, (arguments, keywords or {}))
+            return op(*plain, **named)
+
+        given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | (keywords or {})
+        written = [
+            given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
+        if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
+            refuse_change()
+        first = arguments[0]
+        if op is torch.ops.aten.detach.default:
+            return cls(first, first.read, first.rows)
+        if op is torch.ops.aten.embedding.default and isinstance(first, cls) and first.rows:
+            return first.rows(arguments[1])
+        if not op.is_view:
+            return result()
+        # A view stands in too, or a change to it would be lost without a word.
+        shaped = result(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        if torch.is_tensor(shaped):
+            return cls(shaped, lambda: result().contiguous())
+        return [cls(part, lambda number=number: result()[number].contiguous()) for number, part in enumerate(shaped)]
+
+
+def refuse_change(*_: Any) -> NoReturn:
+    raise OctavoError("a patched model's weights cannot be changed; change them before patch")
+
+
+def _give_numbers(module: torch.nn.Module, state: dict, prefix: str, metadata: Any) -> None:
+    """Tied weights come out as one tensor, which is how transformers knows to save them once."""
+    given = vars(state).setdefault("_read_by_octavo", {}) if hasattr(state, "__dict__") else {}
+    for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
+        if isinstance(parameter, StandIn):
+            first = given.setdefault(id(parameter), name)
+            state[name] = parameter.read() if first == name else state[first]
+
+
+class Swapper:
+    """Puts stand-ins wherever a model has a parameter, and notes in `undo` how to put it back."""
+
+    def __init__(self, model: torch.nn.Module, undo: ExitStack) -> None:
+        self._undo, self._places = undo, dict[int, list[tuple[torch.nn.Module, str]]]()
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self._places.setdefault(id(parameter), []).append((module, name))
+        undo.callback(model.register_load_state_dict_pre_hook(refuse_change).remove)
+        for module in model.modules():  # since a part of a model may be saved too
+            undo.callback(module.register_state_dict_post_hook(_give_numbers).remove)
+
+    def swap(self, parameter: torch.Tensor, read: Read | None, rows: ReadRows | None = None) -> None:
+        """`read` is None if the numbers have been rounded. Only then is the original kept until the patch is whole."""
+        places, learns, kept = self._places.pop(id(parameter)), parameter.requires_grad, None if read else parameter
+
+        def put(new: torch.Tensor) -> None:
+            for module, name in places:
+                setattr(module, name, new)
+
+        self._undo.callback(lambda: put(torch.nn.Parameter(read(), learns) if read else kept))
+        put(torch.nn.Parameter(StandIn(parameter, read or _refuse_to_read, rows), requires_grad=False))
+
+    def freeze(self, parameter: torch.Tensor | None) -> None:
+        """For a small one that Octavo has copied, and so would not see a change to."""
+        if parameter is not None and not isinstance(parameter, StandIn):
+            self.swap(parameter, parameter.detach().clone().clone)
+
+
+def _refuse_to_read() -> NoReturn:
+    raise OctavoError("patch(weights=...) has rounded this model's weights, so the real ones are gone; load it again")
