@@ -23,6 +23,7 @@ from octavo.devices import CPU, INTERPRETER, named_device
 from octavo.errors import CacheFull, UnknownSequence
 from octavo.execution.dispatch import Backlog, submit, submit_to_device
 from octavo.formats import CACHED, named_format
+from octavo.tracing import handle_for, methods_untraced, traced_as_op
 
 MAX_CAPACITY = 1 << 30
 
@@ -43,6 +44,7 @@ def _allocate(shape: StoreShape, formats: PageFormat, values_in_keys: bool, devi
     return DeviceStore(shape, formats[:2], values_in_keys, device)
 
 
+@methods_untraced
 class KVCache:
     """Keys and values for many sequences, in pages. On the CPU those are committed as they are used.
 
@@ -97,6 +99,7 @@ class KVCache:
         self._tiers = tiers_for(self.windows, whole_number(rewind, "rewind", 0), self.store)
         self._widest, self._tier_numbers = self._tiers[0], {tier.window: tier.number for tier in self._tiers}
         self._sequences: dict[int, Sequence] = {}
+        self.handle = handle_for(self)
         self.identity = object()  # for steps to name their cache by, without keeping its memory alive
 
     def __reduce__(self) -> NoReturn:
@@ -203,6 +206,7 @@ class KVCache:
                 sequence.batches = step.batches
             return step
 
+    @traced_as_op(writes=("self",))
     def write(self, layer: int, k: Array, v: Array | None, step: Step) -> None:
         """Store the step's keys [tokens, kv_heads, head_dim] and values [tokens, kv_heads, value_dim].
 

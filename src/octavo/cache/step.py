@@ -1,7 +1,6 @@
 """Sequences, and the steps that add tokens to them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from octavo.cpu.batches import FORKED, STALE, Member, PackedBatch
 from octavo.cpu.retrieval.choices import Choices
 from octavo.devices import Operand
 from octavo.execution.dispatch import capturing, queuing
+from octavo.tracing import handle_for
 
 if TYPE_CHECKING:
     from octavo.gpu.steps import DeviceStep
@@ -78,6 +78,8 @@ class Step:
     def __init__(self, owner: object, batches: list[PackedBatch], mirror: "DeviceStep | None" = None) -> None:
         """It has a batch for each tier, and they differ only in their tables. `mirror` holds its numbers on a GPU."""
         self.owner, self.batches, self.batch, self._mirror = owner, batches, batches[0], mirror
+        self.handle = handle_for(self)
+        self._arrays = tuple(like(None, array) for array in mirror.described) if mirror else ()
 
     @property
     def tokens(self) -> int:
@@ -100,9 +102,12 @@ class Step:
 
     def reflect(self, sequences: list[Sequence]) -> None:
         """Bring its arrays up to date with its batch."""
+        described = _describe(self.batch.members)
         if self._mirror:
             tables, tails = [each.tables[0].pages for each in sequences], [each.tails for each in sequences]
-            self._mirror.fill(_describe(self.batch.members), tables, tails)
+            self._mirror.fill(described, tables, tails)
+        else:
+            self._show(described)
 
     def on_device(self) -> "DeviceStep":
         """The mirror. A stream gets it as it is now."""
@@ -113,11 +118,8 @@ class Step:
         """How many rows an array of its tokens must have."""
         return self.batch.tokens
 
-    @cached_property
-    def _arrays(self) -> tuple[Array, ...]:
-        if self._mirror:
-            return tuple(like(None, array) for array in self._mirror.described)
-        return tuple(map(_read_only, _describe(self.batch.members)))
+    def _show(self, described: tuple[np.ndarray, ...]) -> None:
+        self._arrays = tuple(map(_read_only, described))
 
 
 class ReusableStep(Step):
@@ -133,11 +135,7 @@ class ReusableStep(Step):
             self._padded = [np.zeros(size, np.int32) for size in (max_tokens, max_sequences, max_sequences + 1)]
             self._arrays = tuple(map(_read_only, self._padded))
 
-    def reflect(self, sequences: list[Sequence]) -> None:
-        if self._mirror:
-            super().reflect(sequences)
-            return
-        described = _describe(self.batch.members)
+    def _show(self, described: tuple[np.ndarray, ...]) -> None:
         for padded, values, padding in zip(self._padded, described, (0, 0, self.tokens), strict=True):
             padded[: len(values)], padded[len(values) :] = values, padding
 

@@ -9,6 +9,7 @@ import octavo
 from octavo.arrays import Array, as_operand, check_shape, empty, like, whole_number
 from octavo.devices import DeviceArray, Operand
 from octavo.execution.dispatch import indices, refuse_in_capture, together
+from octavo.tracing import untraced
 
 Window = tuple[int, int]
 
@@ -60,6 +61,7 @@ def _results(template: Array, out: Operand, lse: Operand) -> tuple[Array, Array]
     return like(template, out), like(template, lse.swapaxes(-1, -2))
 
 
+@untraced
 def flash_attn_func(
     q: Array,
     k: Array,
@@ -91,6 +93,7 @@ def _boundaries(cumulative: Array, name: str, longest: int, device: str) -> tupl
     return ends, sizes
 
 
+@untraced
 def flash_attn_varlen_func(
     q: Array,
     k: Array,
@@ -135,6 +138,7 @@ def _old_lengths(cache_seqlens: Any, batch: int, capacity: int, device: str) -> 
     return lengths.astype(np.int64) if isinstance(lengths, np.ndarray) else lengths
 
 
+@untraced
 def flash_attn_with_kvcache(
     q: Array,
     k_cache: Array,

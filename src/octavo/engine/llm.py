@@ -26,12 +26,14 @@ from octavo.models.fingerprint import Fingerprinting
 from octavo.models.loading import open_model
 from octavo.models.packing import cache_type, pack_model, weights_format
 from octavo.models.tokenizer import Tokenizer
+from octavo.tracing import methods_untraced
 
 _LEAST_DEFAULT_CAPACITY = 1 << 16
 _DEFAULT_REUSED_BYTES = 1 << 30
 _MOST_SAMPLES = 1024
 
 
+@methods_untraced
 class LLM:
     """A model, from a hub name, a folder of safetensors or a GGUF file. docs/models.md lists those that run.
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from octavo.engine.loop import Loop
 from octavo.engine.request import Completion, Request
+from octavo.tracing import methods_untraced
 
 OnStep = Callable[[Request], None] | None
 
@@ -22,6 +23,7 @@ def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[Non
         raise request.error
 
 
+@methods_untraced
 class Reply(Iterator[str]):
     """The pieces of an answer's text. It is under way from when it is made until it ends, is closed or is dropped."""
 

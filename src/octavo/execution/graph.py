@@ -10,6 +10,7 @@ from octavo.cpu.runtime.lock import LOCK
 from octavo.execution import dispatch
 from octavo.execution.dispatch import REPLAY, Recording
 from octavo.execution.op import Op, join
+from octavo.tracing import methods_untraced
 
 
 class _Captured(NamedTuple):
@@ -27,6 +28,7 @@ def _join(ops: list[Op]) -> _Captured:
     return _Captured([op.name for op in ops], whole, pool.Program(whole.launches))
 
 
+@methods_untraced
 class Graph:
     """Inside `with Graph() as graph:`, Octavo's ops are recorded and not run. They need `out=`."""
 

@@ -16,6 +16,7 @@ from octavo.errors import OctavoError
 from octavo.execution import dispatch
 from octavo.execution.dispatch import REPLAY, Destination
 from octavo.execution.op import Op
+from octavo.tracing import methods_untraced
 
 Task = Callable[[], object] | Sequence[Launch]
 
@@ -23,6 +24,7 @@ _IDLE_SECONDS = 1.0  # then the thread ends, so a stream needs no closing
 _MOST_OPS_AT_ONCE = 256
 
 
+@methods_untraced
 class Stream(Destination):
     """Inside `with stream:`, ops queue and return at once. They run in order, each on all threads.
 
@@ -143,6 +145,7 @@ class Stream(Destination):
         self._start_afresh()
 
 
+@methods_untraced
 class Event:
     """A point in a stream's work. Waiting is for its latest `record` or, if there has been none, for its next.
 

@@ -18,9 +18,12 @@ from octavo.cpu.simd import GRANULE
 from octavo.devices import CPU
 from octavo.execution.dispatch import refuse_in_capture, submit, submit_to_device
 from octavo.formats import F32
+from octavo.ops import results
 from octavo.ops.attending import Options, attend, within_window
+from octavo.tracing import traced_as_op, untraced
 
 
+@traced_as_op(results.of_attention, writes=("cache",))  # so that it keeps its place among the writes
 def attention(
     q: Array,
     cache: KVCache,
@@ -61,6 +64,7 @@ def attention(
         return attend(q, queries, cache.store.layers[layer], layer, both, options, (cache.backlog,))
 
 
+@untraced  # the shape of its result follows the sequences' lengths
 def attention_scores(q: Array, cache: KVCache, layer: int, step: Step, *, by: str = "page", **options: Any) -> Array:
     """The exact softmax weights of the step's queries, summed over each sequence's queries and `by` "page" or "token".
 
@@ -101,6 +105,7 @@ def _of_step(queries: Any, step: Step) -> Any:
     return queries
 
 
+@traced_as_op(results.of_merge)
 def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array | None = None) -> tuple[Array, Array]:
     """Join attention over disjoint sets of keys: outputs [..., dim] and their LSEs [...], into one of each."""
     parts = as_operands(outputs, "outputs")

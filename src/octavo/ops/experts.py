@@ -20,11 +20,14 @@ from octavo.cpu.matmul import Chain
 from octavo.cpu.slots import bounds_checks
 from octavo.devices import CPU
 from octavo.execution.dispatch import indices, submit
-from octavo.ops.layers import layer_input
+from octavo.ops import results
+from octavo.ops.layers import PackedLayer, layer_input
 from octavo.ops.weights import pack_gated
+from octavo.tracing import methods_untraced, traced_as_op
 
 
-class MoE:
+@methods_untraced
+class MoE(PackedLayer):
     """Gated MLPs whose weights are stacked, [experts, out, in]. The arguments are otherwise those of `MLP`."""
 
     def __init__(self, gate: Array, up: Array, down: Array, activation: str = "silu", dtype: Any = None) -> None:
@@ -33,8 +36,9 @@ class MoE:
         self.weights = layers = pack_gated((gate, up, down), (None,) * 3, activation, dtype, "experts, out, in")
         self.experts = whole_number(len(gate), "the number of experts", 1, experts.MAX_EXPERTS)
         whole_number(layers[-1].outputs, "the outputs of down", 1, experts.MAX_OUTPUTS)
-        self._chain = Chain(layers, activation)
+        self._hold(Chain(layers, activation))
 
+    @traced_as_op(results.of_layer)
     def __call__(
         self, x: Array, expert_ids: Array, weights: Array, *, add: Array | None = None, out: Array | None = None
     ) -> Array:
@@ -43,7 +47,7 @@ class MoE:
         A negative id is skipped. `add` [..., out] joins the sum.
         """
         rows, ids = layer_input(x, self._chain), indices(expert_ids, "expert_ids")
-        shape, shares = (*rows.shape[:-1], self._chain.layers[-1].outputs), as_numpy(weights, "weights", REAL_DTYPES)
+        shape, shares = (*rows.shape[:-1], self.outputs), as_numpy(weights, "weights", REAL_DTYPES)
         choices = whole_number(ids.shape[-1] if ids.ndim else 0, "the last axis of expert_ids", 1, experts.MAX_EXPERTS)
         check_shape(ids, "expert_ids", (*rows.shape[:-1], choices), "[tokens, choices]")
         check_shape(shares, "weights", ids.shape, "that of expert_ids")
@@ -60,6 +64,7 @@ class MoE:
         return returned
 
 
+@traced_as_op(results.of_route)
 def route(
     logits: Array, choices: int, *, normalise: bool = True, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:

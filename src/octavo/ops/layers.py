@@ -1,12 +1,14 @@
 """Layers that own packed weights."""
 
-from typing import Any
+from typing import Any, Self
 
 from octavo.arrays import Array, as_operand, output
 from octavo.cpu import matmul
 from octavo.devices import CPU
 from octavo.execution.dispatch import submit, submit_to_device
+from octavo.ops import results
 from octavo.ops.weights import checked, pack, pack_gated
+from octavo.tracing import handle_for, methods_untraced, traced_as_op
 
 
 def layer_input(x: Array, chain: matmul.Chain) -> Any:
@@ -31,7 +33,16 @@ def _apply(name: str, x: Array, out: Array | None, chain: matmul.Chain, activati
     return returned
 
 
-class Linear:
+class PackedLayer:
+    def _hold(self, chain: matmul.Chain) -> None:
+        self._chain, self.outputs, self.handle = chain, chain.layers[-1].outputs, handle_for(self)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # it never changes
+
+
+@methods_untraced
+class Linear(PackedLayer):
     """`x @ weight.T + bias`, for a weight [out, in]. It keeps a packed copy, in `dtype` if that is given.
 
     With a quantised `dtype`, such as "q4_k", the weight may be bytes [out, row] as GGUF stores them.
@@ -39,14 +50,16 @@ class Linear:
 
     def __init__(self, weight: Array, bias: Array | None = None, *, dtype: Any = None) -> None:
         self.weights = pack(checked("weight", weight, bias, dtype))
-        self._chain = matmul.Chain([self.weights])
+        self._hold(matmul.Chain([self.weights]))
 
+    @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """[..., in] to [..., out], in the dtype of `x`."""
         return _apply("Linear", x, out, self._chain)
 
 
-class MLP:
+@methods_untraced
+class MLP(PackedLayer):
     """`down(activation(gate(x)) * up(x))`, for weights like `Linear`'s. `dtype` may name a type for each of the three.
 
     `activation` is "silu", "gelu", "gelu_tanh" or "relu".
@@ -65,8 +78,10 @@ class MLP:
         down_bias: Array | None = None,
     ) -> None:
         self.weights = pack_gated((gate, up, down), (gate_bias, up_bias, down_bias), activation, dtype, "out, in")
-        self.activation, self._chain = activation, matmul.Chain(self.weights, activation)
+        self.activation = activation
+        self._hold(matmul.Chain(self.weights, activation))
 
+    @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """[..., in] to [..., out], in the dtype of `x`."""
         return _apply("MLP", x, out, self._chain, self.activation)

@@ -24,10 +24,13 @@ from octavo.cpu.slots import bounds_checks, copy_launch, move_launches
 from octavo.cpu.strided import StridedPages
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device
+from octavo.ops import results
 from octavo.ops.attending import Options, attend
 from octavo.ops.layouts import Indices, caller_pages, table_batch
+from octavo.tracing import traced_as_op
 
 
+@traced_as_op(results.of_paged_attention)
 def paged_attention(
     q: Array,
     k_pages: Array,
@@ -94,6 +97,7 @@ def _move_slots(name: str, parts: list, arrays: list, slots: Any, reading: bool,
         submit_to_device(name, move_launch(parts, arrays, slots, reading), checks, allocated=allocated)
 
 
+@traced_as_op(writes=("k_pages", "v_pages"))
 def write_slots(
     k: Array, v: Array | None, k_pages: Array, v_pages: Array | None, slots: Indices, layout: str = "NHD"
 ) -> None:
@@ -106,6 +110,7 @@ def write_slots(
     _move_slots("write_slots", parts, arrays, places, reading=False)
 
 
+@traced_as_op(writes=("k_pages", "v_pages"))
 def append_tokens(
     k: Array,
     v: Array | None,
@@ -133,6 +138,7 @@ def append_tokens(
         on_gpu.append_tokens(parts, arrays, batch)
 
 
+@traced_as_op(results.of_slots)
 def read_slots(
     k_pages: Array, v_pages: Array, slots: Indices, layout: str = "NHD", *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:
@@ -150,6 +156,7 @@ def read_slots(
     return returned[0], returned[1]
 
 
+@traced_as_op(writes=("pools",))
 def copy_pages(pools: Sequence[Array], sources: Indices, destinations: Indices) -> None:
     """In each array of `pools`, whose first axis is pages, copy page `sources[n]` to `destinations[n]`, in order."""
     if not isinstance(pools, list | tuple):

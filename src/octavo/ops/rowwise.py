@@ -16,12 +16,15 @@ from octavo.cpu import rowwise
 from octavo.cpu.slots import bounds_checks
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device
+from octavo.ops import results
+from octavo.tracing import traced_as_op
 
 
 def _last_axis(x: Operand) -> int:
     return whole_number(x.shape[-1] if x.ndim else 0, "the last axis of x", 1, rowwise.MAX_COLUMNS)
 
 
+@traced_as_op(results.like_x)
 def rms_norm(x: Array, weight: Array, eps: float = 1e-6, *, out: Array | None = None) -> Array:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis."""
     rows = as_operand(x, "x")
@@ -37,6 +40,7 @@ def rms_norm(x: Array, weight: Array, eps: float = 1e-6, *, out: Array | None = 
     return returned
 
 
+@traced_as_op(results.like_x)
 def add(x: Array, y: Array, *, scale: float = 1.0, out: Array | None = None) -> Array:
     """`x + scale * y`, where `y` broadcasts to the shape of `x`."""
     left, scale = as_operand(x, "x"), finite_number(scale, "scale")
@@ -53,6 +57,7 @@ def add(x: Array, y: Array, *, scale: float = 1.0, out: Array | None = None) -> 
     return returned
 
 
+@traced_as_op(results.like_x)
 def rope(
     x: Array,
     cos: Array,

@@ -19,6 +19,7 @@ from octavo.arrays import (
 )
 from octavo.devices import Operand
 from octavo.execution.dispatch import indices, refuse_in_capture
+from octavo.tracing import untraced
 
 _WORKSPACE_BYTES = 1  # Octavo has its own
 
@@ -41,6 +42,7 @@ def _mask(mask: Array | None, mask_type: int, tokens: int, heads: int, device: s
     return array if mask_type == 1 else array[..., 0, :]
 
 
+@untraced
 def _npu_paged_attention_v2(
     query: Array,
     key_cache: Array,
@@ -74,11 +76,13 @@ def _npu_paged_attention_v2(
     return octavo.paged_attention(q, keys, value_cache, block_table, lengths, scale=scale_value, mask=bias, out=out)
 
 
+@untraced
 def _npu_paged_attention_v2_get_workspace(query: Array, *arguments: Any, **keywords: Any) -> Array:
     inspect.signature(_npu_paged_attention_v2).bind(query, *arguments, **keywords, workspace=None)
     return like(query, empty((_WORKSPACE_BYTES,), np.dtype(np.uint8), as_operand(query, "query").device))
 
 
+@untraced
 def _npu_paged_attention_mla(
     query: Array,
     key_cache: Array,
@@ -97,10 +101,12 @@ def _npu_paged_attention_mla(
     return _npu_paged_attention_v2(query, keys, block_table, context_lens, value_cache=values, out=out, **options)
 
 
+@untraced
 def _npu_reshape_and_cache(key: Array, value: Array, key_cache: Array, value_cache: Array, slot_indices: Array) -> None:
     octavo.write_slots(key, value, key_cache, value_cache, slot_indices)
 
 
+@untraced
 def kv_cache_operation(
     new_kv: Array, layer_id: Any, cache: Array, token_offset: Any, seq_len: Any, batch_run_status: Any = None
 ) -> Array:

@@ -8,6 +8,7 @@ from transformers import masking_utils
 
 import octavo
 from octavo.compat.transformers.cache import Written
+from octavo.tracing import untraced
 
 _UNSUPPORTED = "dropout", "position_bias", "output_attentions"
 
@@ -67,6 +68,7 @@ def _sparse_for(module: Any, sparse: octavo.Sparse | None) -> octavo.Sparse | No
     return replace(sparse, dense_layers=0) if sparse.dense_layers else sparse
 
 
+@untraced
 def attend(module: Any, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **asked: Any) -> tuple:
     """`query` is [batch, heads, tokens, dim], and so are the keys and values unless they are `Written`."""
     for name in _UNSUPPORTED:

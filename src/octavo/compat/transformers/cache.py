@@ -10,6 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 import octavo
 from octavo.arrays import like
+from octavo.tracing import untraced
 
 _SPARE_TOKENS = 256  # of each sequence, beyond twice its length
 
@@ -106,6 +107,7 @@ class PagedLayer(OctavoLayer):
         self._settings |= {"dtype": self._paging.dtype or key_states.dtype, "device": key_states.device}
         self._cache, self._rows = self._new_cache(batch, tokens)
 
+    @untraced
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
         """Append [batch, heads, tokens, dim]."""
         if not self._rows:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from octavo.tracing import untraced
+
 
 class Watch:
     """Whether a module still has the same parts and weights, with nobody's hooks on those parts."""
@@ -38,6 +40,7 @@ class Replacement:
         module.forward = self
         undo.callback(delattr, module, "forward")
 
+    @untraced
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result = self.served(*arguments, **keywords) if self._is_unchanged else None
         return self.stock(*arguments, **keywords) if result is None else result
