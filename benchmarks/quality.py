@@ -79,7 +79,7 @@ class Decoding:
         x = Activations(self.llm.config, len(tokens))
         x.begin(self.llm.vocabulary.embed(np.array(tokens)), step.positions)
         decoder(x, self.cache, step, self.sparse)
-        return self.llm.vocabulary.logits(decoder.normed(x.hidden))
+        return self.llm.vocabulary.head(decoder.normed(x.hidden))
 
 
 def _prefix(llm: octavo.LLM, name: str, prompt: Any) -> octavo.Prefix:

@@ -67,6 +67,8 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 def _describe(members: list[Member]) -> tuple[np.ndarray, ...]:
     """The positions, the lengths and the query starts."""
     lengths, counts = (np.array([member[field] for member in members], np.int32) for field in (1, 2))
+    if all(member.tokens == 1 for member in members):  # for decode, whose Python runs from a cold cache
+        return lengths - counts, lengths, np.arange(len(members) + 1, dtype=np.int32)
     ends = counts.cumsum(dtype=np.int32)
     positions = np.arange(counts.sum(), dtype=np.int32) + np.repeat(lengths - ends, counts)
     return positions, lengths, np.concatenate([np.zeros(1, np.int32), ends])

@@ -58,9 +58,9 @@ class Tier:
     def pages_needed(self, members: list[Sequence], growth: list[int]) -> int:
         pairs, owners = list(zip(members, growth, strict=True)), self.allocator.owners
         added = sum(self.pages_for(member.length + count) - self.pages_for(member.length) for member, count in pairs)
-        writers = Counter(self._open_page(member, count) for member, count in pairs)
+        shared = [page for pair in pairs if (page := self._open_page(*pair)) is not None and owners(page) > 1]
         # A page's last remaining owner writes in place.
-        copied = sum(min(count, owners(page) - 1) for page, count in writers.items() if page is not None)
+        copied = sum(min(count, owners(page) - 1) for page, count in Counter(shared).items()) if shared else 0
         leavers = Counter(page for member in members for page in self._outgrown(member)) if self.window else {}
         return max(added + copied - sum(count == owners(page) for page, count in leavers.items()), 0)
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from octavo.cpu.matmul import ITEM_ROWS, PANEL_GROUPS_PER_THREAD, Chain, Routing
+from octavo.cpu.matmul import ITEM_ROWS, Chain, Routing, item_count
 from octavo.cpu.projection import Run
 from octavo.cpu.rows import NO_ROWS, Rows, read_index, read_row, rows_of, write_index, write_row
 from octavo.cpu.rowwise import Share, item_rows, row_launch
@@ -137,7 +137,8 @@ def _in_chunks(
     """`mixed` are the weights, the addend and the output."""
     last, most_rows, threads = chain.layers[-1], chunk * choices, thread_count()
     width = round_up(last.outputs, GRANULE)
-    panel_groups = -(-PANEL_GROUPS_PER_THREAD * threads // min(choices, last.experts))
+    work = choices * (chunk + 2) * last.inputs * last.outputs
+    panel_groups = -(-item_count(work, threads) // min(choices, last.experts))
     results_at = most_rows * chain.row_bytes
     results = space.memory[results_at:][: most_rows * width * F32.bytes].view(np.float32).reshape(most_rows, width)
     extent = space.address + results_at + results.nbytes

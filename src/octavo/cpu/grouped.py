@@ -12,38 +12,54 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from octavo.cpu.runtime.memory import CACHE_LINE
-from octavo.cpu.simd import GRANULE, Tile, View, fma, native, outlined, unrolled, where, zeros
+from octavo.cpu.simd import GRANULE, Tile, View, fma, maximum, native, outlined, unrolled, where, zeros
 from octavo.cpu.simd.bytewise import SMALLEST_SCALED, ByteDot, repeated_word, store_rounded, widen_bytes
-from octavo.cpu.simd.emit import target
+from octavo.cpu.simd.emit import INT32, target
 from octavo.cpu.simd.math import ROUNDER
 from octavo.cpu.simd.target import Target
-from octavo.cpu.simd.tile import stack
+from octavo.cpu.simd.tile import shuffle, stack
 from octavo.cpu.stripes import PANEL_COLUMNS, QUAD, STRIPE, fields_of, striping
 from octavo.formats import F16, F32, I32, Format, Quantised
 
 # A stripe of the left operand: 32 signed bytes, their fp32 scale, and the sums of the numbers that they stand for,
-# in all and in each half.
+# in all and in each half. For codes that are whole bytes, the last is instead the integer that takes away what
+# making those unsigned adds, so that a weight of zero gives exactly zero.
+_SURPLUS = 3
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
 DEPTH_BLOCK = 128  # a block of a panel stays in the L1 cache while every row passes over it
 _BLOCK_STRIPES = DEPTH_BLOCK // STRIPE
 LEFT_ROW_BYTES = _BLOCK_STRIPES * LEFT_STRIPE_BYTES
 _ROWS_TOGETHER = 48  # whose sums and left stripes fit in the L1 cache
 _SIGN_BITS = -0x7F7F7F80  # of four bytes
+_PAIR_SHARE = 127 / 127.9999  # two numbers that add up to under 128 are rounded to at most 128
+
+
+def _neighbours(vector: Any) -> Any:
+    return shuffle(vector, vector, [lane ^ 1 for lane in range(vector.type.count)])
 
 
 @unrolled
-def store_left_stripes(destination: View, source: View, stripes: int) -> None:
-    """They share one scale."""
+def store_left_stripes(destination: View, source: View, stripes: int, whole_bytes: Any) -> None:
+    """They share one scale. `whole_bytes` is 1 if the codes that they will meet are, and otherwise 0."""
     numbers = source.with_stride(STRIPE).load_rows(stripes, STRIPE)
-    largest = abs(numbers).max()
+    sizes = abs(numbers)
+    if target().byte_dot(None, STRIPE // QUAD).bounds_pairs:
+        sizes = maximum(abs(numbers + numbers.map(_neighbours)) * _PAIR_SHARE * whole_bytes, sizes)
+    largest = sizes.max()
     scale = largest * (1 / 127) + (numbers * 0.0).sum()  # NaN, if any number is not finite
     for stripe in range(stripes):
         own = destination.after(stripe * LEFT_STRIPE_BYTES)
         rounded = store_rounded(own, numbers.row(stripe), where(largest > SMALLEST_SCALED, 127.0 / largest, 0.0))
         halves = [Tile((rounded - ROUNDER).parts, 2).row(half).sum() for half in range(2)]
-        for place, number in enumerate([1.0, halves[0] + halves[1], *halves]):
-            own.after(STRIPE).cast(F32)[place] = scale * number
+        total, after = halves[0] + halves[1], own.after(STRIPE)
+        for place, number in enumerate([1.0, total, halves[0]]):
+            after.cast(F32)[place] = scale * number
+        surplus = fma(total, -128.0, ROUNDER).reinterpret(INT32) - _ROUNDER_BITS
+        after.cast(I32)[_SURPLUS] = where(whole_bytes > 0, surplus, (scale * halves[1]).reinterpret(INT32))
 
 
 @dataclass(frozen=True)
@@ -159,6 +175,9 @@ def _add_tile(
             numbers, total = left.at(row, STRIPE).cast(F32), sums.row(row).load(shape.columns)
             if factors:
                 total += products.row(row)
+            elif stored.signed and _zero(stored):
+                exact = products.row(row) + Tile([left.at(row, STRIPE + _SURPLUS * I32.bytes).read(INT32)])
+                total = fma(exact.to_floats() * numbers[0], scales(0), total)
             else:
                 total = fma(products.row(row).to_floats() * numbers[0], scales(0), total)
                 if stored.has_minimum or _zero(stored):

@@ -28,7 +28,7 @@ from octavo.cpu.stripes import PANEL_COLUMNS
 from octavo.formats import F32, I32
 
 ITEM_ROWS = 240
-PANEL_GROUPS_PER_THREAD = 6
+_ITEM_WORK = 2 << 20  # an item starts with nothing prefetched, so a shorter one wastes much of its time
 _CHUNK_ROWS = 960  # bounds the workspace
 
 
@@ -47,7 +47,7 @@ class Chain:
     def __init__(self, layers: Sequence[Panels], activation: str = "") -> None:
         self.layers, first, last = layers, layers[0], layers[-1]
         self._activation = list(ACTIVATIONS).index(activation) if activation else -1
-        self._kinds = [LEFT_KINDS.index(left_kind(layer.format)) for layer in layers]
+        self._kinds = [(LEFT_KINDS.index(left_kind(each.format)), getattr(each.format, "signed", 0)) for each in layers]
         # Gating gives a stripe at a time, so a scale that spans several has to wait for a launch of its own.
         self._packs_hidden = len(layers) > 1 and left_kind(last.format) is I32
         widths = first.inputs, last.inputs * (len(layers) > 1), first.outputs * (len(layers) > 2 or self._packs_hidden)
@@ -78,10 +78,10 @@ class Chain:
         """`source` and `destination` are each a packed `Rows` and the first row to use."""
         *early, last = self.layers
         start, result, left = address_of(memory), list[Launch](), b""
-        hidden = Left.pack(start + rows * self._left_bytes, rows, 0 if self._packs_hidden else self._kinds[-1])
+        hidden = Left.pack(start + rows * self._left_bytes, rows, *((0, 0) if self._packs_hidden else self._kinds[-1]))
         ups_at = rows * (self._left_bytes + self._hidden_bytes)
         for number, layer in enumerate(early or [last]):
-            if left != (left := Left.pack(start, rows, self._kinds[number])):
+            if left != (left := Left.pack(start, rows, *self._kinds[number])):
                 result.append(_packing(source, rows, layer.inputs, left, routing.tokens if routing else 0))
             if number == len(early) - 1:
                 gating = self._activation, hidden, start + ups_at if number else 0, NO_ROWS, 0
@@ -92,10 +92,15 @@ class Chain:
                 result.append(_projection(layer, rows, left, to_ups, routing))
         if self._packs_hidden:  # each row of each block of depth counts as a row
             blocks = memory[rows * self._left_bytes : ups_at].view(np.float32).reshape(-1, DEPTH_BLOCK)
-            flat, hidden = (Left.pack(start + ups_at, count, self._kinds[-1]) for count in (len(blocks), rows))
+            flat, hidden = (Left.pack(start + ups_at, count, *self._kinds[-1]) for count in (len(blocks), rows))
             result.append(_packing((rows_of(blocks), 0), len(blocks), DEPTH_BLOCK, flat, 0))
         result.append(_projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), routing))
         return result
+
+
+def item_count(work: int, threads: int) -> int:
+    """For this many multiply-adds, with reading a weight counted as two."""
+    return threads * min(max(work // (threads * _ITEM_WORK), 2), 6)
 
 
 def _packing(source: tuple[bytes, int], rows: int, inputs: int, left: bytes, tokens: int) -> Launch:
@@ -108,8 +113,8 @@ def _projection(weights: Panels, rows: int, left: bytes, destination: tuple, rou
     if routing:
         job = Projection.pack(left, weights.record, routing.runs, routing.extent, 0, routing.panel_groups, *destination)
         return planned_launch(function, job, None, routing.extent)
-    threads = threads_for(weights.count * weights.depth * PANEL_COLUMNS * (rows + 2))
-    row_groups, panel_groups = -(-rows // ITEM_ROWS), PANEL_GROUPS_PER_THREAD * min(threads, thread_count())
+    threads = threads_for(work := weights.count * weights.depth * PANEL_COLUMNS * (rows + 2))
+    row_groups, panel_groups = -(-rows // ITEM_ROWS), item_count(work, min(threads, thread_count()))
     item_rows = round_up(-(-rows // row_groups), TILE_ROWS)
     job = Projection.pack(left, weights.record, 0, 0, item_rows, panel_groups, *destination)
     return launch(function, job, None, row_groups * panel_groups, threads)

@@ -1,6 +1,7 @@
 """Weights, packed for the tile product."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NoReturn, Self
 
 import numpy as np
@@ -66,7 +67,7 @@ class Panels:
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of a lone matrix, so that tied embeddings need no second copy."""
         if isinstance(self.format, Quantised):
-            return stripes.decode_rows(self.memory, indices, self.format)
+            return stripes.decode_rows(self._sections, indices, self.format)
         words = self._words(self.memory)[indices // PANEL_COLUMNS, :, indices % PANEL_COLUMNS]
         return np.ascontiguousarray(words).view(self.format.dtype)[:, : self.inputs]
 
@@ -75,6 +76,11 @@ class Panels:
         words = self._words(self.memory)[..., number * self._share : (number + 1) * self._share]
         rows = words.swapaxes(1, 2).copy().view(self.format.dtype).reshape(self.experts, -1, self.depth)
         return np.ascontiguousarray(rows[:, : self.outputs, : self.inputs])
+
+    @cached_property
+    def _sections(self) -> tuple[np.ndarray, ...]:
+        assert isinstance(self.format, Quantised)
+        return stripes.sections_of(self.memory, self.format)
 
     def _words(self, panels: np.ndarray) -> np.ndarray:
         """Neighbours that are interleaved move as one word, which makes packing a plain transpose."""

@@ -44,6 +44,7 @@ class Left(Record):
     data: Bytes
     rows: int
     kind: int  # an index into LEFT_KINDS
+    whole_bytes: int  # whether the weights' codes are
 
     def block(self, kind: Format, row: int, k: int) -> View:
         """`k` starts a stripe."""
@@ -87,7 +88,7 @@ class Projection(Record):
 @unrolled
 def _store_stripe(kind: Format, left: Left, row: Any, k: Any, numbers: View) -> None:
     if kind is U8:
-        store_left_stripes(left.block(kind, row, k), numbers, 1)
+        store_left_stripes(left.block(kind, row, k), numbers, 1, left.whole_bytes)
     else:
         dot_for(kind).store_left(left.block(kind, row, k), numbers.load(STRIPE))
 
@@ -99,7 +100,7 @@ def _kinds_by_stripe() -> tuple[Format, ...]:
 
 @unrolled
 def _store_block(left: Left, row: Any, k: Any, numbers: View) -> None:
-    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE)
+    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE, left.whole_bytes)
 
 
 @Kernel

@@ -7,7 +7,7 @@ and the following fours in the higher bits of the same bytes.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,13 @@ def fields_of(element: Quantised, quad: int) -> tuple[Field, ...]:
     return tuple(fields)
 
 
-def _sections(panels: np.ndarray, element: Quantised) -> tuple[np.ndarray, ...]:
+@cache
+def _field_table(element: Quantised) -> np.ndarray:
+    """[part of a Field, quad, plane]."""
+    return np.moveaxis(np.array([fields_of(element, quad) for quad in range(STRIPE // QUAD)], np.uint32), -1, 0)
+
+
+def sections_of(panels: np.ndarray, element: Quantised) -> tuple[np.ndarray, ...]:
     """Views of panels [count, bytes], each with the panel first and the column last.
 
     They are the f16s [block, 1 or 2], the factors [block, stripe, row] and the words [block, stripe, row].
@@ -72,7 +78,7 @@ def _sections(panels: np.ndarray, element: Quantised) -> tuple[np.ndarray, ...]:
 
 def pack(panels: np.ndarray, rows: np.ndarray, element: Quantised) -> None:
     """Fill zeroed panels [count, bytes] from ggml's rows [count * 64, bytes]."""
-    parts, (halves, factors, words) = take_apart(rows, element), _sections(panels, element)
+    parts, (halves, factors, words) = take_apart(rows, element), sections_of(panels, element)
 
     def by_column(part: np.ndarray, *inner: int) -> np.ndarray:
         return np.moveaxis(part.reshape(len(panels), PANEL_COLUMNS, halves.shape[1], *inner), 1, -1)
@@ -94,15 +100,15 @@ def pack(panels: np.ndarray, rows: np.ndarray, element: Quantised) -> None:
             words[..., field.row, :] |= (own >> field.place & field.mask) << field.shift
 
 
-def decode_rows(panels: np.ndarray, indices: np.ndarray, element: Quantised) -> np.ndarray:
+def decode_rows(sections: tuple[np.ndarray, ...], indices: np.ndarray, element: Quantised) -> np.ndarray:
     """Rows of the matrix, in fp32."""
     where = indices // PANEL_COLUMNS, ..., indices % PANEL_COLUMNS
-    halves, factors, words = (section[where] for section in _sections(panels, element))
-    quads = np.zeros((*words.shape[:-1], STRIPE // QUAD), np.uint32)
-    for quad in range(STRIPE // QUAD):
-        for field in fields_of(element, quad):
-            quads[..., quad] |= (words[..., field.row] >> field.shift & field.mask) << field.place
-    codes = quads.view(np.int8).reshape(*halves.shape[:2], -1, element.group)
+    halves, factors, words = (section[where] for section in sections)
+    quads: Any = words
+    if element.planes != (8,):
+        rows, shifts, masks, places = _field_table(element)
+        quads = np.bitwise_or.reduce((words[..., rows] >> shifts & masks) << places, axis=-1)
+    codes = np.ascontiguousarray(quads).view(np.int8).reshape(*halves.shape[:2], -1, element.group)
     numbers = np.array(element.table, np.int8)[codes] if element.table else codes - element.zero
     steps, minima = (halves[..., which, None].astype(np.float32) for which in (0, -1))
     if element.factor_bits:

@@ -37,6 +37,8 @@ from octavo.formats import F32, I64
 
 _HEADS_TOGETHER = 8  # whose rows fit in the L2 cache
 _WORK_PER_ELEMENT = 16
+_LEAST_ITEM_TOKENS = 2
+_LONE_TOKEN_COST = 16  # in tokens of a long run, as each number of its key lies in another cache line
 _OPEN_SHEET_AT = 1 << 20  # in the scratch, after what listing rows needs
 
 
@@ -58,6 +60,7 @@ class Transfer(Record):
     keys: Rows
     values: Rows
     raw: int  # the rows hold codes, where the pages do
+    item_tokens: int
     seals_open: int  # a sheet's codes are kept current while it is open too
 
 
@@ -202,11 +205,11 @@ def _move_run(job: Transfer, run: Run, scratch: View, formats: PageFormat, move:
 @native
 def _each_sheet(job: Transfer, item: int, scratch: View, formats: PageFormat, move: Callable) -> None:
     """An item takes the runs that start among its share of the batch's tokens."""
-    run, first, size = Run.at(scratch), item * SHEET_TOKENS, job.pages.geometry.sheet_tokens
+    run, first, size = Run.at(scratch), item * job.item_tokens, job.pages.geometry.sheet_tokens
     for sequence in range(Batch.at(job.batch).sequences):
         entry = entry_of(job.batch, sequence)
         end = entry.first_token + entry.tokens
-        for token in range(max(first, entry.first_token), min(first + SHEET_TOKENS, end)):
+        for token in range(max(first, entry.first_token), min(first + job.item_tokens, end)):
             position = entry.length - end + token
             if token == entry.first_token or position % size == 0:
                 run.entry, run.position, run.slot = entry.memory, position, position % size
@@ -274,13 +277,15 @@ def launches(
     if isinstance(pages, StridedPages):
         return strided_launches(pages.parts, batch, layer, arrays, writing, versions)
     (keys, values), rows = arrays, math.prod(arrays[0].shape[:-2])
-    job = Transfer.pack(pages.record, batch.address, layer, rows_of(keys), rows_of(values), raw, seals_open)
-    function, items = (write_tokens if writing else read_tokens).address(pages.formats), -(-rows // SHEET_TOKENS)
-    moving = launch(function, job, (pages, batch, arrays), items, threads_for(keys.size * _WORK_PER_ELEMENT))
+    size = min(max(rows // max(batch.most_sequences, 1), _LEAST_ITEM_TOKENS), SHEET_TOKENS)
+    job = Transfer.pack(pages.record, batch.address, layer, rows_of(keys), rows_of(values), raw, size, seals_open)
+    work = max(rows, batch.most_sequences * _LONE_TOKEN_COST) * pages.heads * pages.key_dim * _WORK_PER_ELEMENT
+    function = (write_tokens if writing else read_tokens).address(pages.formats)
+    moving = launch(function, job, (pages, batch, arrays), -(-rows // size), threads_for(work))
     return [*admission(batch, layer, rows, writing, pages.page_size, None, versions), moving]
 
 
 def reopening(pages: AnyPages, batch: AnyBatch, layer: int) -> Launch:
     """Decode into the tail of the batch's one sequence the sealed sheet at its length."""
-    job = Transfer.pack(pages.record, batch.address, layer, NO_ROWS, NO_ROWS, False, False)
+    job = Transfer.pack(pages.record, batch.address, layer, NO_ROWS, NO_ROWS, False, 0, False)
     return launch(reopen_sheet.address(pages.formats), job, (pages, batch), pages.heads, 1)

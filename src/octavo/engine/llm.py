@@ -74,7 +74,8 @@ class LLM:
         self._prefixes = PrefixCache(self.cache, in_default if reuse is None else reuse)
         self._tokenizer = cache(load_tokenizer)
         self._encoder = Encoder(config, self.cache.capacity, self._tokenizer)
-        runner, exact = Runner(self.decoder, self.cache, self.sparse), not (sparse or self.cache.formats.quantised)
+        runner = Runner(self.decoder, self.vocabulary.head, self.cache, self.sparse)
+        exact = not (sparse or self.cache.formats.quantised)
         self._loop = Loop(Scheduler(self._prefixes, runner.last_chunk, exact), runner, self.vocabulary)
 
     @property

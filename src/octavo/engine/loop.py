@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from queue import SimpleQueue
 
 import numpy as np
@@ -16,7 +17,7 @@ from octavo.cpu.runtime.lock import LOCK
 from octavo.engine.request import Request
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Batch, Scheduler
-from octavo.errors import CacheFull, ModelError
+from octavo.errors import CacheFull
 from octavo.execution.dispatch import eagerly
 from octavo.models.decoder import Vocabulary
 
@@ -92,42 +93,24 @@ class Loop:
         self._tidy()
 
     def _run(self, batch: Batch) -> None:
-        token_ids = [token for each, count in batch for token in each.tokens[each.cached : each.cached + count]]
-        answering = [each for each, count in batch if each.answer and each.cached + count == len(each.tokens)]
-        hidden = self._runner.forward(
-            [each.sequence for each, _ in batch],
-            [count for _, count in batch],
-            self._vocabulary.embed(np.array(token_ids)),
-            ending=[
-                each.sequence for each, count in batch if each.answer and each.cached + count == each.prompt_length
-            ],
-            cache_only=not answering and all(each.logits is None for each, _ in batch),
-        )
-        ends = dict(zip((each for each, _ in batch), np.cumsum([count for _, count in batch]), strict=True))
-        logits = self._logits(hidden[[ends[each] - 1 for each in answering]]) if answering else ()
+        token_ids, wanted, ending, rows = list[int](), list[int](), list[int](), [0]
         for request, count in batch:
-            if request.logits is not None:
-                stop = max(len(request.logits) - (request.prompt_length - request.cached - count), 0)
-                rows = hidden[ends[request] - min(count, stop) : ends[request]]
-                self._logits(rows, request.logits[stop - len(rows) : stop])
+            token_ids += request.tokens[request.cached : request.cached + count]
+            wanted += range(len(token_ids) - request.logits_wanted(count), len(token_ids))
+            rows.append(len(wanted))
+            if request.answer and request.cached + count == request.prompt_length:
+                ending.append(request.sequence)
+        sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
+        embedded = self._vocabulary.embed(np.array(token_ids))
+        logits = self._vocabulary.capped(self._runner.forward(sequences, counts, embedded, wanted, ending=ending))
+        for (request, count), (start, stop) in zip(batch, pairwise(rows), strict=True):
+            siblings = []
             request.cached += count  # only now, so that an interrupted step leaves no page for reuse
-            if not request.answer and request.cached == request.prompt_length:
-                if request.on_read:
-                    request.on_read(request.sequence)
-                request.finish("length")
-            request.steps += request not in answering  # the others' is counted once they have their token
-        for request, row in zip(answering, logits, strict=True):
-            with LOCK:
-                siblings = self._scheduler.branch(request)
+            if request.siblings and stop > start:
+                with LOCK:
+                    siblings = self._scheduler.branch(request)
             for each in request, *siblings:
-                try:
-                    each.take(row)
-                except ModelError as error:
-                    each.finish("error", error)
-                each.steps += 1
-
-    def _logits(self, hidden: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return self._vocabulary.logits(self._runner.decoder.normed(hidden), out)
+                each.take(logits[start:stop])
 
 
 def _after_fork() -> None:

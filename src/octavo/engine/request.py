@@ -7,6 +7,7 @@ import numpy as np
 
 from octavo.engine.prefix import Held
 from octavo.engine.sampling import Sampling, log_probabilities
+from octavo.errors import ModelError
 from octavo.models.tokenizer import TextStream, Tokenizer
 
 
@@ -96,12 +97,29 @@ class Request:
         if not self.finish_reason:
             self.error, self.finish_reason = error, reason
 
+    def logits_wanted(self, count: int) -> int:
+        """After how many of its next `count` tokens, which are the last of them."""
+        to_come = len(self.tokens) - self.cached - count
+        wanted = 1 if self.answer else 0 if self.logits is None else len(self.logits)
+        return min(max(wanted - to_come, 0), count)
+
     def take(self, logits: np.ndarray) -> None:
-        """Those that follow its last token."""
-        assert self.answer
-        last = len(self.tokens) + 1 == self.max_length
-        if (stopped := self.answer.add(logits, self.tokens, last)) or last:
-            self.finish("stop" if stopped else "length")
+        """Those that it wanted, once the step's tokens are cached."""
+        if self.logits is not None and len(logits):
+            stop = len(self.logits) - (self.prompt_length - self.cached)
+            self.logits[stop - len(logits) : stop] = logits
+        if self.answer and len(logits):
+            last = len(self.tokens) + 1 == self.max_length
+            try:
+                if (stopped := self.answer.add(logits[0], self.tokens, last)) or last:
+                    self.finish("stop" if stopped else "length")
+            except ModelError as error:
+                self.finish("error", error)
+        elif not self.answer and self.cached == self.prompt_length:
+            if self.on_read:
+                self.on_read(self.sequence)
+            self.finish("length")
+        self.steps += 1
 
     def completion(self) -> Completion:
         assert self.answer

@@ -1,5 +1,6 @@
 """Choosing a token from logits."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -49,13 +50,14 @@ class Sampling:
 
     def choose(self, logits: np.ndarray, seen: Collection[int], generator: np.random.Generator) -> int:
         """`seen` are the tokens to penalise."""
-        if not np.isfinite(logits.max()):
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[best]):
             raise ModelError("the logits are not finite: the weights are damaged, or the keys or values overflow f16")
         if seen:
             logits, penalised = logits.astype(np.float64), np.fromiter(seen, np.intp, len(seen))
             logits[penalised] *= self.repetition_penalty ** -np.sign(logits[penalised])
         if not self.temperature:
-            return int(logits.argmax())
+            return int(logits.argmax()) if seen else best
         candidates, weights = self.weights(logits)
         cumulative = weights.cumsum(dtype=np.float64)
         place = int(cumulative.searchsorted(generator.random() * cumulative[-1], side="right"))

@@ -32,9 +32,11 @@ class Activations:
 
     def begin(self, embedded: np.ndarray, positions: np.ndarray) -> None:
         self.hidden[:] = embedded
-        for (cos, sin), each in zip(self.turns, self._ropes, strict=True):
+        for turns, each in zip(self.turns, self._ropes, strict=True):
             angles = positions[:, None] * each.frequencies  # in float64, as fp32 blurs distant positions
-            cos[:], sin[:] = np.cos(angles) * each.magnitude, np.sin(angles) * each.magnitude
+            turns[0], turns[1] = np.cos(angles), np.sin(angles)
+            if each.magnitude != 1:
+                turns *= each.magnitude
 
 
 @dataclass
@@ -116,7 +118,8 @@ class Decoder:
             layer.feed_forward(x)
 
     def normed(self, hidden: np.ndarray) -> np.ndarray:
-        return rms_norm(hidden, self.norm, self.config.norm_eps)
+        """In place."""
+        return rms_norm(hidden, self.norm, self.config.norm_eps, out=hidden)
 
 
 @dataclass
@@ -128,10 +131,10 @@ class Vocabulary:
     head: Linear
 
     def embed(self, token_ids: np.ndarray) -> np.ndarray:
-        return self.embeddings.weights.rows(token_ids).astype(np.float32) * self.config.embedding_scale
+        return np.multiply(self.embeddings.weights.rows(token_ids), self.config.embedding_scale, dtype=np.float32)
 
-    def logits(self, normed: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        logits = self.head(normed, out=out)
+    def capped(self, logits: np.ndarray) -> np.ndarray:
+        """The head's results, in place."""
         if cap := self.config.logit_softcap:
             np.multiply(np.tanh(np.divide(logits, cap, logits), logits), cap, logits)
         return logits

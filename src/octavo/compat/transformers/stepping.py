@@ -70,7 +70,7 @@ class _Shared:
         capacity = min(2 * memory // (config.layers * config.kv_heads * config.head_dim), _MOST_TOKENS)
         shape = config.layers, config.kv_heads, config.head_dim
         cache = octavo.KVCache(*shape, capacity, dtype, window=config.windows, rewind=_REWIND)
-        self.runner, self.abandoned = Runner(decoder, cache, sparse), list[int]()
+        self.runner, self.abandoned = Runner(decoder, None, cache, sparse), list[int]()
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
@@ -166,8 +166,8 @@ class Stepper:
                 while self._shared.abandoned:
                     runner.cache.free(self._shared.abandoned.pop())
                 counts, inputs = [stop - start for _, start, stop in step], embedded[where].astype(np.float32) * scale
-                hidden[where] = runner.decoder.normed(
-                    runner.forward(sequences, counts, inputs, positions[where], ending)
+                hidden[where] = runner.forward(
+                    sequences, counts, inputs, list(range(len(inputs))), positions[where], ending
                 )
         for row, source in enumerate(sources):
             if source != row:

@@ -46,6 +46,7 @@ class ByteDot:
     rows: int = 6  # of a tile
     quads: int = 1  # that `add` takes
     keeps_halves: ClassVar[bool] = False  # its sums are 16 bits wide until they are finished
+    bounds_pairs: ClassVar[bool] = False  # each two left bytes must add up to at most 128, either way
 
     def spread(self, factors: Tile) -> Tile:
         """Integers from -128 to 127, in the form that `multiply` takes them."""

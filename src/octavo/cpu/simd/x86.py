@@ -45,7 +45,7 @@ def _narrow_to_bf16(floats: ir.Value) -> ir.Value:
 
 
 def _pair_sums(unsigned: ir.Value, signed: ir.Value) -> ir.Value:
-    """Each two products' sum, in 16 bits. It would saturate if an unsigned byte passed 129."""
+    """Each two products' sum, in 16 bits. It saturates, so the bytes on one side have to be bounded."""
     lanes = unsigned.type.count // 4
     return intrinsic(_BYTE_PRODUCTS[lanes], ir.VectorType(INT16, 2 * lanes), unsigned, signed)
 
@@ -89,17 +89,10 @@ class Widening(_ThroughHalves):
         return sums
 
 
-class SignMoving(Widening):
-    """For signed codes: the left side takes their signs."""
+class Bounded(Widening):
+    """For whole bytes, a quad at a time. Moving their signs to the left side instead would take a third longer."""
 
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
-        ([code], [left]), negate = (codes, lefts), builder().neg
-        negative = builder().icmp_signed("<", code, coerce(0, code.type))
-        if code.type.count == 32:
-            left = intrinsic("llvm.x86.avx2.psign.b", left.type, left, code)
-        else:
-            left = builder().select(negative, negate(left), left)
-        return super().add(sums, [builder().select(negative, negate(code), code)], [left], factor)
+    bounds_pairs = True
 
 
 class Words(ByteDot):
@@ -113,6 +106,7 @@ class Words(ByteDot):
 class X86(Target):
     register_class: str = "v"
     converts_f16: bool = True
+    unsigned_codes: bool = True
 
     def dot(self, stored: Format) -> Dot:
         if stored is BF16 and "avx512bf16" in self.features:
@@ -123,7 +117,7 @@ class X86(Target):
         if "avx512vnni" in self.features:
             return Vnni()
         if largest is None:
-            return SignMoving(rows=4)
+            return Bounded(rows=4)
         return Narrow() if 2 * 127 * largest * quads <= 0x7FFF else Widening(rows=4, quads=2)
 
     def word_dot(self) -> ByteDot:
@@ -142,9 +136,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 
 def _avx512(name: str, *dots: str) -> X86:
-    return X86(
-        name, "x86_64", "x86-64-v4", (*_AVX512, *dots), lanes=16, registers=32, unsigned_codes="avx512vnni" in dots
-    )
+    return X86(name, "x86_64", "x86-64-v4", (*_AVX512, *dots), lanes=16, registers=32)
 
 
 AVX512_BF16 = _avx512("avx512-bf16", "avx512vnni", "avx512bf16")
