@@ -1,15 +1,12 @@
-"""A whole model, beside llama.cpp and transformers."""
+"""A whole model's start and memory."""
 
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
-from peers.on_llama_cpp import SMOLLM, folder_of, gguf_file, llama_cpp_rate
-from programs import MEGABYTE, NEW_TOKENS, OCTAVO_START, PRINT_PEAK, octavo_rates, output, seconds_to_first_token
-
-import octavo
+from peers.on_llama_cpp import SMOLLM, folder_of
+from programs import MEGABYTE, OCTAVO_START, PRINT_PEAK, output, seconds_to_first_token
 
 _TRANSFORMERS_START = """
 import sys, transformers
@@ -26,20 +23,6 @@ for _ in llm.stream(list(range(100, 100 + int(sys.argv[2]))), 8, on_step=lambda 
     pass
 {PRINT_PEAK}
 """
-
-
-def model() -> Iterator[dict]:
-    llm = octavo.LLM(SMOLLM, reuse=0)
-    llm.config = replace(llm.config, stop_tokens=frozenset())
-    octavo_rates(llm, 64)
-    for depth, repeats in (128, ("-r", 5)), (2048, ("-r", 1)), (8000, ("-r", 1, "--no-warmup")):
-        ours, theirs = [octavo_rates(llm, depth)], []
-        for test in ("-p", depth, "-n", 0, *repeats), ("-p", 0, "-n", NEW_TOKENS, "-d", depth, "-r", 3):
-            theirs.append(llama_cpp_rate(gguf_file(SMOLLM, "bf16"), *test))
-            ours.append(octavo_rates(llm, depth))
-        for phase, rate, peer_rate in zip(("prompt", "generation"), np.median(ours, axis=0), theirs, strict=True):
-            rates = {"Octavo tokens/s": rate, "llama.cpp tokens/s": peer_rate}
-            yield {"Case": f"{phase}, depth {depth:,}", **rates, "Lead": rate / peer_rate}
 
 
 def start() -> Iterator[dict]:

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,13 +30,32 @@ def output(*command: object, **environment: str) -> str:
     return finished.stdout
 
 
-def octavo_rates(llm: octavo.LLM, depth: int) -> tuple[float, float]:
-    """Tokens a second: of the prompt, and of generation after it."""
-    prompt, stamps = np.random.default_rng(0).integers(100, 40_000, depth), [time.perf_counter()]
-    for _ in llm.stream(prompt, NEW_TOKENS + 1, on_step=lambda _: stamps.append(time.perf_counter())):
-        pass
+class Job(NamedTuple):
+    model: str
+    eight_bits: bool  # for the weights; otherwise sixteen
+    depth: int
+    sequences: int = 1
+    repeats: int = 1
+
+
+def open_llm(model: str | Path, *types: str) -> octavo.LLM:
+    """It keeps no prompt and never stops early, and its kernels are loaded."""
+    llm = octavo.LLM(model, *types, reuse=0)
+    llm.config = replace(llm.config, stop_tokens=frozenset())
+    octavo_rates(llm, 70)
+    return llm
+
+
+def octavo_rates(llm: octavo.LLM, depth: int, sequences: int = 1) -> tuple[float, float]:
+    """Tokens a second: of the prompts, and of generation after them."""
+    *others, last = np.random.default_rng(0).integers(100, 40_000, (sequences, depth))
+    stamps = [time.perf_counter()]
+    with ExitStack() as running:
+        for prompt in others:
+            running.enter_context(llm.stream(prompt, depth))
+        list(llm.stream(last, NEW_TOKENS + 1, on_step=lambda _: stamps.append(time.perf_counter())))
     first_token = stamps[-NEW_TOKENS - 1]
-    return depth / (first_token - stamps[0]), NEW_TOKENS / (stamps[-1] - first_token)
+    return sequences * depth / (first_token - stamps[0]), sequences * NEW_TOKENS / (stamps[-1] - first_token)
 
 
 def seconds_to_first_token(program: str, model: Path, **environment: str) -> float:

@@ -8,7 +8,7 @@ from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build/results"
-_CHARTED = {"attention": "Attention", "mlp": "Gated MLP", "model": "SmolLM2-135M, bf16"}
+_CHARTED = {"attention": "Attention", "mlp": "Gated MLP", "long_contexts": "Whole models"}
 _NO_METADATA = {"Date": None, "Creator": None}
 
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo"})  # small, and the same each time
@@ -28,7 +28,7 @@ def table(rows: list[dict]) -> str:
 
 def _draw(results: dict[str, list[dict]], path: Path) -> None:
     heights = [len(results[section]) + 1 for section in _CHARTED]
-    figure, panels = pyplot.subplots(len(_CHARTED), sharex=True, height_ratios=heights, figsize=(8, 9), layout="tight")
+    figure, panels = pyplot.subplots(len(_CHARTED), sharex=True, height_ratios=heights, figsize=(8, 11), layout="tight")
     for panel, (section, title) in zip(panels, _CHARTED.items(), strict=True):
         rows = results[section][::-1]
         bars = panel.barh([row["Case"] for row in rows], [row["Lead"] for row in rows], color="#3b6ea5")

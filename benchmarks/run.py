@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+import engine
 import gguf_models
 import long_context
 import models
@@ -28,7 +29,7 @@ SECTIONS = {
         ),
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
-        *(models.model, models.start, models.memory),
+        *(engine.short_contexts, engine.long_contexts, engine.patched, models.start, models.memory),
         *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )
 }

@@ -1,7 +1,7 @@
 """Times OpenVINO GenAI. It runs in an environment of its own, as its exporter needs an older transformers.
 
-Arguments: a model's folder, threads, the cache's type, sequences, their depth, and new tokens. For each line of input
-it prints the tokens a second of the prompts, and of generation.
+Arguments: a model's folder, the cache's type, threads, sequences, their depth, new tokens and repeats. For each
+repeat it prints the tokens a second of the prompts, and of generation.
 """
 
 import sys
@@ -11,15 +11,15 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-folder, threads, cache, *sizes = sys.argv[1:]
-sequences, depth, new_tokens = map(int, sizes)
+folder, cache, *sizes = sys.argv[1:]
+threads, sequences, depth, new_tokens, repeats = map(int, sizes)
 scheduling = genai.SchedulerConfig()
 scheduling.cache_size, scheduling.max_num_batched_tokens, scheduling.enable_prefix_caching = 2, 512, False
 # Without this, the first prompts would be generating while the last were still being read.
 scheduling.dynamic_split_fuse = sequences == 1
 if sequences > 1:
     scheduling.max_num_batched_tokens = sequences * depth
-properties = {"INFERENCE_NUM_THREADS": int(threads), "KV_CACHE_PRECISION": cache}
+properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": cache}
 pipeline = genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
 numbers, generator = iter(range(1 << 30)), np.random.default_rng(0)
 
@@ -37,7 +37,6 @@ def rates(depth: int) -> tuple[float, float]:
     return sequences * depth / (first_token - stamps[0]), sequences * new_tokens / (stamps[-1] - first_token)
 
 
-rates(min(depth, 128))
-print(flush=True)
-for _ in sys.stdin:
-    print(*rates(depth), flush=True)
+rates(16)
+for _ in range(repeats):
+    print(*rates(depth))

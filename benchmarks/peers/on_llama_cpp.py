@@ -4,16 +4,18 @@ import json
 import sys
 from functools import cache
 from pathlib import Path
-from statistics import median
 
 import huggingface_hub
-from programs import output
+import numpy as np
+from programs import NEW_TOKENS, Job, output
 
 from octavo.cli.answering import DEFAULT_MODEL
 from octavo.cpu.runtime.cores import thread_count
 from peers.on_ggml import LLAMA_CPP
 
 SMOLLM, GRANITE = DEFAULT_MODEL, "ibm-granite/granite-3.1-1b-a400m-instruct"
+NAMES = {SMOLLM: "SmolLM2", GRANITE: "granite"}
+CACHES = "f16", "q8_0"
 _PROGRAMS = LLAMA_CPP / "build/bin"
 
 
@@ -36,11 +38,34 @@ def gguf_file(model: str, kind: str) -> Path:
     return path
 
 
-def llama_cpp_rate(path: Path, *test: object) -> float:
-    """The faster of its two attention kernels."""
-    settings = "-m", path, "-t", thread_count(), "-fa", "on,off", "-o", "json"
-    results = json.loads(output(_PROGRAMS / "llama-bench", *settings, *test))
-    return max(median(result["samples_ts"]) for result in results)
+def file_rates(path: Path, job: Job, cache: str) -> np.ndarray:
+    """Of the prompt and of generation, each with the faster of its attention kernels. It does no sampling."""
+    context, depths = job.sequences * (job.depth + 256), ",".join([str(job.depth)] * job.repeats)
+    settings = [
+        "-m",
+        path,
+        "-t",
+        thread_count(),
+        "-c",
+        context,
+        "-ctk",
+        cache,
+        "-ctv",
+        cache,
+        "--output-format",
+        "jsonl",
+    ]
+    settings += ["-npp", depths, "-ntg", NEW_TOKENS, "-npl", job.sequences]
+    best = []
+    for flash in ("on", "off") if cache == "f16" else ("on",):  # a quantised cache needs it
+        lines = output(_PROGRAMS / "llama-batched-bench", *settings, "-fa", flash).splitlines()
+        results = [json.loads(line) for line in lines if line.startswith("{")]
+        best.append(np.median([(result["speed_pp"], result["speed_tg"]) for result in results], axis=0))
+    return np.max(best, axis=0)
+
+
+def rates(job: Job, cache: str) -> np.ndarray:
+    return file_rates(gguf_file(job.model, "Q8_0" if job.eight_bits else "bf16"), job, cache)
 
 
 def bindings() -> dict[str, str]:

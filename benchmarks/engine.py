@@ -1,0 +1,99 @@
+"""Whole models through LLM and through transformers, beside llama.cpp and OpenVINO GenAI."""
+
+import time
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from peers import on_genai, on_llama_cpp
+from peers.on_llama_cpp import GRANITE, NAMES, SMOLLM
+from programs import NEW_TOKENS, Job, octavo_rates, open_llm
+
+import octavo
+from octavo.bench.timing import peak_rate, read_bandwidth
+from octavo.compat.transformers import patch
+
+_PILOT = Job(SMOLLM, True, 2048)
+
+
+@cache
+def _fastest_cache(peer: Any) -> str:
+    """For long contexts, which take too long to try with each."""
+    return max(peer.CACHES, key=lambda kind: peer.rates(_PILOT, kind)[1])
+
+
+def _limits(llm: octavo.LLM, job: Job) -> np.ndarray:
+    """Tokens a second, of the prompt and of generation, if nothing but the products or their reading took time."""
+    config, parts = llm.config, []
+    for layer in llm.decoder.layers:
+        parts += [(linear.weights, 1) for linear in (*(each for each, _ in layer.qkv), layer.output)]
+        parts += [(panels, config.choices / config.experts if layer.router else 1) for panels in layer.mlp.weights]
+    head, stored = llm.vocabulary.head.weights, llm.decoder.layers[0].output.weights.format
+    bandwidth, peak, cache_peak = read_bandwidth(), peak_rate(stored), peak_rate(llm.cache.formats.keys)
+    layer_bytes, bits = sum(panels.memory.nbytes * share for panels, share in parts), stored.bits
+    multiplying, head_multiplying = (16 * size / bits / peak for size in (layer_bytes, head.memory.nbytes))
+    attending = 4 * config.layers * config.heads * config.head_dim * job.depth / cache_peak
+    cached = llm.cache.page_nbytes * job.depth / llm.cache.page_size
+    step = max((layer_bytes + head.memory.nbytes) / bandwidth, job.sequences * (multiplying + head_multiplying))
+    step += job.sequences * max(cached / bandwidth, attending)
+    return np.array([1 / (multiplying + attending / 2), job.sequences / step])
+
+
+def _compare(jobs: list[Job]) -> Iterator[dict]:
+    for job in jobs:
+        llm = open_llm(job.model, *(("q8_0", "int8") if job.eight_bits else ()))
+        ours, limits, theirs = [], [], {}
+        for name, peer in ("llama.cpp", on_llama_cpp), ("OpenVINO", on_genai), ("", None):
+            limits += [_limits(llm, job)]
+            ours += [octavo_rates(llm, job.depth, job.sequences) for _ in range(job.repeats)]
+            if peer:
+                kinds = peer.CACHES if job.repeats > 1 and job.model == SMOLLM else [_fastest_cache(peer)]
+                theirs[name] = np.max([peer.rates(job, kind) for kind in kinds], axis=0)
+        for phase, own, limit, *others in zip(
+            ("prompt", "generation"), np.median(ours, axis=0), np.median(limits, axis=0), *theirs.values(), strict=True
+        ):
+            size = f"{job.sequences} x {job.depth:,}" if job.sequences > 1 else f"{job.depth:,}"
+            rates = {"Octavo": own, **dict(zip(theirs, others, strict=True)), "Lead": own / max(others)}
+            case = f"{NAMES[job.model]} {'8-bit' if job.eight_bits else 'bf16'}, {phase}, {size}"
+            yield {"Case": case, **rates, "Of the limit": f"{own / limit:.0%}"}
+
+
+def short_contexts() -> Iterator[dict]:
+    jobs = [Job(model, eight_bits, 128, repeats=3) for eight_bits in (True, False) for model in (SMOLLM, GRANITE)]
+    return _compare([*jobs, Job(SMOLLM, True, 1024, sequences=16)])
+
+
+def long_contexts() -> Iterator[dict]:
+    return _compare([Job(model, eight_bits, 8000) for eight_bits in (True, False) for model in (SMOLLM, GRANITE)])
+
+
+def _generate_rates(model: Any, depth: int) -> tuple[float, float]:
+    ids, stamps = torch.randint(100, 40_000, (1, depth)), [time.perf_counter()]
+    stamping = transformers.LogitsProcessorList([lambda _, scores: stamps.append(time.perf_counter()) or scores])
+    lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], NEW_TOKENS + 1)
+    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=stamping, **lengths)
+    return depth / (stamps[1] - stamps[0]), NEW_TOKENS / (stamps[-1] - stamps[1])
+
+
+def patched() -> Iterator[dict]:
+    def load(dtype: str) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype)
+
+    stock = {"Stock bf16": load("bfloat16"), "Stock f32": load("float32")}
+    ours = {
+        "Patched bf16": patch(load("bfloat16")),
+        "Patched 8-bit": patch(load("bfloat16"), weights="q8_0", kv="int8"),
+    }
+    for depth, repeats in (16, 1), (128, 5), (8000, 1):  # the first is to warm up
+        rounds = [[_generate_rates(model, depth) for model in (stock | ours).values()] for _ in range(repeats)]
+        for phase, rates in zip(("prompt", "generation"), np.median(rounds, axis=0).T, strict=True):
+            if depth > 16:
+                lead = rates[len(stock)] / max(rates[: len(stock)])
+                yield {
+                    "Case": f"{phase}, {depth:,}",
+                    **dict(zip(stock | ours, rates, strict=True)),
+                    "Lead of bf16": lead,
+                }
