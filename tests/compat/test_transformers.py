@@ -242,6 +242,27 @@ def test_sparse_decode(kind, anchor):
     assert torch.equal(dense, whole) and torch.equal(dense[0], narrow[0]) and not torch.equal(dense[1], narrow[1])
 
 
+def test_a_gemma_that_sees_images_runs_its_text_as_one_step():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = copy.deepcopy(SIZES | ARCHITECTURES["gemma3_text"])
+    model = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    assert isinstance(assert_same_generation(model.eval(), prompts()).layers[0], RowsLayer)
+
+
+def test_a_patched_model_may_be_given_more_tokens_but_not_cast(tmp_path):
+    changed, model, ids = stock(), patch(stock()).to("cpu").float(), torch.randint(1, 99, (1, 7))
+    for cast in model.half, model.model.layers[0].half, lambda: model.to("meta"):
+        with pytest.raises(octavo.OctavoError, match="before patch"):
+            cast()
+    torch.save(model.state_dict(), tmp_path / "weights")
+    torch.testing.assert_close(torch.load(tmp_path / "weights"), changed.state_dict())
+    for each in changed, model:
+        each.resize_token_embeddings(110, mean_resizing=False)
+    torch.testing.assert_close(model(ids).logits[..., :99], changed(ids).logits[..., :99], atol=1e-3, rtol=0)
+
+
 def test_a_pipeline(tiny_model):
     generator = transformers.pipeline("text-generation", str(tiny_model), **GREEDY)
     expected = generator("Hello")

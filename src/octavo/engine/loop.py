@@ -87,8 +87,8 @@ class Loop:
         except CacheFull:
             pass  # another thread has loaded a prefix into the room, so nothing has changed
         except BaseException:
-            with LOCK:  # their last tokens are half written
-                self._scheduler.put_back([request for request, _ in batch])
+            with LOCK:  # their last tokens may be half written
+                self._scheduler.put_back(self._scheduler.running)
             raise
         self._tidy()
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from octavo.arrays import whole_number
+
 Fields = Mapping[str, Any]  # of a config.json
-
-
-def _no_layer(fields: Fields, layer: int) -> bool:
-    return False
 
 
 def _every_layer(fields: Fields, layer: int) -> bool:
@@ -16,18 +14,18 @@ def _every_layer(fields: Fields, layer: int) -> bool:
 
 
 def _late_layers(fields: Fields, layer: int) -> bool:
-    return layer >= fields["max_window_layers"]
+    return layer >= whole_number(fields.get("max_window_layers"), "max_window_layers", 0)
 
 
 def _all_but_every_nth(fields: Fields, layer: int) -> bool:
-    return (layer + 1) % fields["sliding_window_pattern"] != 0
+    return (layer + 1) % whole_number(fields.get("sliding_window_pattern"), "sliding_window_pattern", 1) != 0
 
 
 @dataclass(frozen=True)
 class Architecture:
     defaults: Fields = field(default_factory=dict)  # transformers' own, for fields that a file may leave out
     fixed: Fields = field(default_factory=dict)  # fields that the family ignores, and what it does instead
-    is_windowed: Callable[[Fields, int], bool] = _no_layer  # where `layer_types` does not say
+    is_windowed: Callable[[Fields, int], bool] | None = None  # where `layer_types` does not say
     has_experts: bool = False
     head_norms: bool = False  # of queries and keys
     multipliers: bool = False  # Granite's four

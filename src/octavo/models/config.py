@@ -66,14 +66,17 @@ class Config:
 
 
 def _windows(architecture: Architecture, fields: dict[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = fields.get("sliding_window") if fields.get("use_sliding_window", True) else None
+    is_windowed = architecture.is_windowed
+    may_slide = is_windowed and fields.get("use_sliding_window", True)
+    window = fields.get("sliding_window") if may_slide else None
     window = None if window is None else whole_number(window, "sliding_window", 1)
-    whole_number(fields.get("sliding_window_pattern", 1), "sliding_window_pattern", 1)
     if (kinds := fields.get("layer_types")) is None:
-        return tuple(window if architecture.is_windowed(fields, layer) else None for layer in range(layers))
+        return tuple(
+            window if window and is_windowed and is_windowed(fields, layer) else None for layer in range(layers)
+        )
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise ValueError(f"layer_types must be a list of {layers:,} names")
-    choices = [FULL, SLIDING] if window and architecture.is_windowed is not Architecture.is_windowed else [FULL]
+    choices = [FULL, SLIDING] if window else [FULL]
     return tuple(window if supported("one of layer_types", kind, choices) == SLIDING else None for kind in kinds)
 
 

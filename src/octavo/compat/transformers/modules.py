@@ -1,8 +1,10 @@
 """Moving a model's linear layers, gated MLPs and experts into Octavo's."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers.activations import ACT2CLS
@@ -22,10 +24,13 @@ from octavo.models.packing import table_format
 
 _ACTIVATIONS = {ACT2CLS[name]: own for name, own in ACTIVATIONS.items()}
 _ROUTERS = "gate", "router"
+# The C library would keep the memory of the weights that torch has freed, which Octavo's own pages cannot reuse.
+_return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: 0)
 _PARTS = "gate_proj", "up_proj", "down_proj"
 
 
-class Served(NamedTuple):
+@dataclass
+class Served:
     layer: Any  # a Linear, an MLP or an MoE
 
     def __call__(self, *arguments: torch.Tensor, **keywords: torch.Tensor) -> torch.Tensor:
@@ -79,9 +84,10 @@ class Packer:
         self._swapper, self._stored, self._undo = swapper, stored, undo
 
     def pack(self, model: Any) -> None:
-        """A module at a time, each giving up its weights before the next."""
+        """Its decoder and head, a module at a time, each giving up its weights before the next."""
         head = model.get_output_embeddings()
-        for name, module in model.named_modules():  # parents come first
+        wanted = {head, *model.get_decoder().modules()}
+        for name, module in (each for each in model.named_modules() if each[1] in wanted):  # parents come first
             try:
                 if _is_gated(module):
                     self._pack_mlp(module)
@@ -92,6 +98,8 @@ class Packer:
                     self._pack_linear(module, None if set(name.split(".")[-2:]) & set(_ROUTERS) else stored)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"in {name}, {error}") from error
+            if layer_of(module):
+                _return_freed_memory(0)
 
     def _pack_linear(self, module: Any, stored: Format | None) -> None:
         weight, is_transposed = module.weight, isinstance(module, Conv1D)
@@ -104,20 +112,21 @@ class Packer:
     def _pack_mlp(self, module: Any) -> None:
         gate, up, down = parts = [getattr(module, part) for part in _PARTS]
         biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
-        layer = octavo.MLP(*(part.weight for part in parts), *self._settings(module), **biases)
+        layer = octavo.MLP(gate.weight, up.weight, down.weight, *self._settings(module), **biases)
         for part, (panels, number) in zip(parts, [(0, 0), (0, 1), (1, 0)], strict=True):
             self._swap(part.weight, layer.weights[panels], [number])
             self._swapper.freeze(part.bias)
         Replacement(module, Served(layer), self._undo)
 
     def _pack_experts(self, module: Any) -> None:
-        layer = octavo.MoE(*module.gate_up_proj.chunk(2, 1), module.down_proj, *self._settings(module))
+        gate, up = module.gate_up_proj.chunk(2, 1)
+        layer = octavo.MoE(gate, up, module.down_proj, *self._settings(module))
         self._swap(module.gate_up_proj, layer.weights[0], [0, 1])
         self._swap(module.down_proj, layer.weights[1], [0])
         Replacement(module, Served(layer), self._undo)
 
     def _settings(self, module: Any) -> tuple[str, str | None]:
-        return _ACTIVATIONS[type(module.act_fn)], self._stored and self._stored.name
+        return _ACTIVATIONS[type(module.act_fn)], self._stored.name if self._stored else None
 
     def _swap(
         self, weight: Any, panels: Panels, numbers: list[int], transposed: bool = False, rows: Any = None

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from types import MethodType
 from typing import Any, NoReturn, Self
 
 import torch
@@ -27,6 +29,11 @@ class StandIn(torch.Tensor):
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and value is not self:
+            refuse_change()
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<weights of shape {tuple(self.shape)} and {self.dtype}, which Octavo holds>"
@@ -54,11 +61,19 @@ class StandIn(torch.Tensor):
         shaped = result(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
         if torch.is_tensor(shaped):
             return cls(shaped, lambda: result().contiguous())
-        return [cls(part, lambda number=number: result()[number].contiguous()) for number, part in enumerate(shaped)]
+        return [cls(part, partial(lambda at: result()[at].contiguous(), at)) for at, part in enumerate(shaped)]
 
 
 def refuse_change(*_: Any) -> NoReturn:
     raise OctavoError("a patched model's weights cannot be changed; change them before patch")
+
+
+def _convert(model: torch.nn.Module, conversion: Callable, recurse: bool = True) -> torch.nn.Module:
+    """Behind `to`, `float` and the like. It refuses before any parameter has been changed."""
+    for dtype in {parameter.dtype for parameter in model.parameters() if isinstance(parameter, StandIn)}:
+        if conversion(sample := torch.empty(0, dtype=dtype, device="cpu")) is not sample:
+            raise OctavoError("a patched model cannot be cast or moved; do that before patch")
+    return model
 
 
 def _give_numbers(module: torch.nn.Module, state: dict, prefix: str, metadata: Any) -> None:
@@ -79,6 +94,8 @@ class Swapper:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._places.setdefault(id(parameter), []).append((module, name))
         undo.callback(model.register_load_state_dict_pre_hook(refuse_change).remove)
+        model._apply = MethodType(_convert, model)
+        undo.callback(delattr, model, "_apply")
         for module in model.modules():  # since a part of a model may be saved too
             undo.callback(module.register_state_dict_post_hook(_give_numbers).remove)
 

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 import octavo
 from octavo.arrays import as_numpy
-from octavo.compat.transformers.attention import without_backward
+from octavo.compat.transformers.attention import Causal, without_backward
 from octavo.compat.transformers.cache import PagedLayer, Paging
 from octavo.compat.transformers.modules import layer_of
 from octavo.compat.transformers.rows import Rows, RowsLayer
@@ -177,6 +177,9 @@ class Stepper:
 
 def _left_padding(mask: Any, batch: int, length: int) -> np.ndarray | None:
     """How many tokens start each row as padding, if no others are."""
+    if isinstance(mask, dict) and mask and all(isinstance(each, Causal) for each in mask.values()):
+        made = next(iter(mask.values())).padding  # a model that also sees images makes its masks early
+        mask = None if made is None else made[:: len(made) // batch, 0]
     if mask is None:
         return np.zeros(batch, np.int64)
     if not torch.is_tensor(mask) or mask.shape != (batch, length):
@@ -219,7 +222,7 @@ class _DecoderReplacement(Replacement):
 
 def replace_decoder(model: Any, swapper: Swapper, paging: Paging, undo: ExitStack) -> None:
     """If it is of an architecture that Octavo's decoder runs, and nobody has put in modules of their own."""
-    module = model.base_model
+    module = model.get_decoder()
     try:
         config = parse_config("", module.config.to_dict(), {})
     except ModelError:

@@ -26,7 +26,7 @@ class Watch:
     def __bool__(self) -> bool:
         # transformers leaves its own hooks in place, and they do nothing until their outputs are asked for.
         hooks = chain.from_iterable(map(dict.values, filter(None, self._hooks)))
-        if not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
+        if not all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
             return False
         return all(map(operator.is_, map(dict.get, self._tables, self._names), self._contents))
 
