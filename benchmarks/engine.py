@@ -62,7 +62,7 @@ def _compare(jobs: list[Job]) -> Iterator[dict]:
 
 
 def short_contexts() -> Iterator[dict]:
-    jobs = [Job(model, eight_bits, 128, repeats=3) for eight_bits in (True, False) for model in (SMOLLM, GRANITE)]
+    jobs = [Job(model, eight_bits, 128, repeats=5) for eight_bits in (True, False) for model in (SMOLLM, GRANITE)]
     return _compare([*jobs, Job(SMOLLM, True, 1024, sequences=16)])
 
 

@@ -58,9 +58,7 @@ class Runner:
         if len(embedded) > len(sequences) or ending:
             x, step = Activations(self.decoder.config, len(embedded)), self.cache.extend(sequences, counts)
             x.begin(embedded, step.positions if positions is None else positions)
-            noting = partial(self._note_importance, x, step, sequences, ending) if ending else None
-            self.decoder(x, self.cache, step, self._sparse, noting, cache_only=not (wanted or ending))
-            normed = self.decoder.normed(x.hidden[wanted])
+            normed = self.decoder.normed(self._read(x, step, wanted, {sequences.index(each): each for each in ending}))
             return self._head(normed) if self._head else normed
         decode = self._graph_for(len(sequences))
         self.cache.extend(sequences, counts, out=decode.step)
@@ -68,16 +66,34 @@ class Runner:
         decode.graph.replay()
         return decode.results if len(wanted) == len(sequences) else decode.results[wanted]
 
-    def _note_importance(
-        self, x: Activations, step: Step, sequences: list[int], ending: Collection[int], layer: int
-    ) -> None:
-        assert self._sparse
+    def _read(self, x: Activations, step: Step, wanted: list[int], ending: dict[int, int]) -> np.ndarray:
+        """The last layer's output for the wanted tokens. `ending` has sequences, by their places in the step."""
+        *layers, last = self.decoder.layers
+        # Python is quicker all at once than between kernels that empty the CPU's caches. With a graph for each layer,
+        # an interrupt need not wait for them all.
+        graphs = [Graph() for _ in layers]
+        for graph, layer in zip(graphs, layers, strict=True):
+            with graph:
+                layer(x, self.cache, step, self._sparse)
+        for graph, layer in zip(graphs, layers, strict=True):
+            graph.replay()
+            self._note_importance(x, step, ending, layer.number)
+        last.write(x, self.cache, step)
+        self._note_importance(x, step, ending, last.number)
+        if not wanted:  # these tokens matter only for their keys and values
+            return x.hidden[:0]
+        last.attend(x, self.cache, step, self._sparse)
+        few = Activations(self.decoder.config, len(wanted))
+        few.hidden[:] = x.hidden[wanted]
+        last.feed_forward(few)
+        return few.hidden
+
+    def _note_importance(self, x: Activations, step: Step, ending: dict[int, int], layer: int) -> None:
         config = self.decoder.config
-        if layer < self._sparse.dense_layers or config.windows[layer]:
+        if not (ending and self._sparse) or layer < self._sparse.dense_layers or config.windows[layer]:
             return
         last = step.lengths.repeat(np.diff(step.query_starts)) - step.positions <= _IMPORTANT_QUERIES
         shaping = {"scale": config.attention_scale, "softcap": config.attention_softcap, "mask": last[:, None, None]}
         scores = attention_scores(x.q, self.cache, layer, step, by="token", **shaping)
-        for sequence, importance, length in zip(sequences, scores, step.lengths, strict=True):
-            if sequence in ending:
-                self.cache.set_importance(layer, sequence, importance[:, :length], self._sparse)
+        for place, sequence in ending.items():
+            self.cache.set_importance(layer, sequence, scores[place, :, : step.lengths[place]], self._sparse)

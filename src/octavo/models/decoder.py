@@ -1,6 +1,5 @@
 """The decoder that every architecture runs on. Activations are fp32, whatever the weights' type."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +54,12 @@ class Layer:
     mlp_result_norm: np.ndarray | None = None
     interleaved: bool = False  # RoPE's pairs
 
+    def __call__(self, x: Activations, cache: KVCache, step: Step, sparse: Sparse | None) -> None:
+        """Update `x.hidden` [tokens, hidden]. It calls nothing but ops, so it can be captured."""
+        self.write(x, cache, step)
+        self.attend(x, cache, step, sparse)
+        self.feed_forward(x)
+
     def write(self, x: Activations, cache: KVCache, step: Step) -> None:
         """Make the queries, and cache the keys and values."""
         rms_norm(x.hidden, self.attention_norm, self.config.norm_eps, out=x.branch)
@@ -95,27 +100,9 @@ class Decoder:
     layers: list[Layer]
     norm: np.ndarray
 
-    def __call__(
-        self,
-        x: Activations,
-        cache: KVCache,
-        step: Step,
-        sparse: Sparse | None,
-        after_attention: Callable[[int], None] | None = None,
-        cache_only: bool = False,
-    ) -> None:
-        """Take `x.hidden` [tokens, hidden] through every layer. It calls nothing but ops, so it can be captured.
-
-        `cache_only` is for tokens whose outputs nobody wants, so that it can stop once it has their last keys.
-        """
+    def __call__(self, x: Activations, cache: KVCache, step: Step, sparse: Sparse | None) -> None:
         for layer in self.layers:
-            layer.write(x, cache, step)
-            if cache_only and layer is self.layers[-1]:
-                return
-            layer.attend(x, cache, step, sparse)
-            if after_attention:
-                after_attention(layer.number)
-            layer.feed_forward(x)
+            layer(x, cache, step, sparse)
 
     def normed(self, hidden: np.ndarray) -> np.ndarray:
         """In place."""

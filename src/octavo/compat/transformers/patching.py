@@ -11,9 +11,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.compat.transformers.attention import attend, make_mask
 from octavo.compat.transformers.cache import Paging
+from octavo.compat.transformers.decoders import replace_decoder
 from octavo.compat.transformers.modules import Packer
 from octavo.compat.transformers.stand_ins import StandIn, Swapper
-from octavo.compat.transformers.stepping import replace_decoder
 from octavo.devices import CPU, host_device
 from octavo.errors import ModelError
 from octavo.formats import Format

@@ -1,7 +1,10 @@
 """transformers' cache, for a decoder that runs as one step: a batch's rows, as sequences of one KVCache."""
 
 import copy
-from typing import Any, NoReturn, Self
+import os
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -9,19 +12,96 @@ import torch
 import octavo
 from octavo.arrays import like
 from octavo.compat.transformers.cache import OctavoLayer
+from octavo.cpu.runtime.lock import LOCK
 from octavo.engine.prefix import Held
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import STEP_TOKENS
+from octavo.execution.dispatch import eagerly
+from octavo.models.decoder import Decoder
+
+_MOST_TOKENS = 1 << 24
+_REWIND = 512  # tokens that can always be cropped, as assisted decoding does
+
+
+class Shared:
+    """What every copy of the model uses."""
+
+    def __init__(self, decoder: Decoder, dtype: Any, sparse: octavo.Sparse | None) -> None:
+        config, memory = decoder.config, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        # Capacity costs only address space, so it is more than the memory could hold.
+        capacity = min(2 * memory // (config.layers * config.kv_heads * config.head_dim), _MOST_TOKENS)
+        shape = config.layers, config.kv_heads, config.head_dim
+        cache = octavo.KVCache(*shape, capacity, dtype, window=config.windows, rewind=_REWIND)
+        self.runner, self.abandoned = Runner(decoder, None, cache, sparse), list[int]()
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+
+class _Piece(NamedTuple):
+    row: int
+    start: int
+    stop: int
+
+
+def _steps(rows: dict[int, tuple[int, int]], tokens: int, last_chunk: int) -> Iterator[list[_Piece]]:
+    """`rows` has each one's first real token and its length so far. Cuts fall at the ends of pages."""
+    step, size = list[_Piece](), 0
+    for row, (first, length) in rows.items():
+        # One token alone would count as a decode.
+        cuts = range(first + 2 + (-length - 2) % STEP_TOKENS, tokens - last_chunk + 1, STEP_TOKENS)
+        for start, stop in pairwise([first, *cuts, tokens] if first < tokens else []):
+            if step and (step[-1].row == row or size + stop - start > STEP_TOKENS):
+                yield step
+                step, size = [], 0
+            step.append(_Piece(row, start, stop))
+            size += stop - start
+    if step:
+        yield step
 
 
 class Rows:
-    """A row's sequence leaves out its padding, which comes first. `abandoned` gets those that are dropped."""
+    """A row's sequence leaves out its padding, which comes first."""
 
-    def __init__(self, cache: octavo.KVCache, abandoned: list[int], batch: int, dtype: torch.dtype) -> None:
-        self.cache, self._abandoned, self._dtype = cache, abandoned, dtype
-        self.held = [Held(cache.new_sequence(), abandoned) for _ in range(batch)]
+    def __init__(self, shared: Shared, batch: int, dtype: torch.dtype) -> None:
+        self.shared, self.cache, self._dtype = shared, shared.runner.cache, dtype
+        self.held = [Held(self.cache.new_sequence(), shared.abandoned) for _ in range(batch)]
         self.length, self.padding = 0, np.zeros(batch, np.int64)
 
+    def extend(self, embedded: np.ndarray, positions: np.ndarray, starts: list[int]) -> np.ndarray:
+        """Run [batch, tokens, hidden] through the decoder, less each row's tokens before its start."""
+        tokens, lengths = embedded.shape[1], [self.cache.length(held.sequence) for held in self.held]
+        if lengths != (self.length - self.padding).tolist():
+            raise ValueError("an earlier call with this cache was interrupted, so it cannot be used")
+        # Beams and samples start as copies of one row, which is read once.
+        originals, sources, hidden = dict[Any, int](), [], np.zeros(embedded.shape, np.float32)
+        for row, start in enumerate(starts):
+            key = row if self.length else (start, embedded[row].tobytes(), positions[row].tobytes())
+            sources.append(originals.setdefault(key, row))
+        distinct = {row: (starts[row], lengths[row]) for row in originals.values()}
+        for step in _steps(distinct, tokens, self.shared.runner.last_chunk):
+            self._run(step, embedded, positions, hidden)
+        for row, source in enumerate(sources):
+            if source != row:
+                self.held[row], hidden[row] = self.fork(source), hidden[source]
+        self.length, self.padding = self.length + tokens, self.padding + np.minimum(starts, tokens)
+        return hidden
+
+    @eagerly()
+    def _run(self, step: list[_Piece], embedded: np.ndarray, positions: np.ndarray, hidden: np.ndarray) -> None:
+        runner, tokens = self.shared.runner, embedded.shape[1]
+        sequences, counts = [self.held[row].sequence for row, _, _ in step], [stop - start for _, start, stop in step]
+        ending = [each for each, piece in zip(sequences, step, strict=True) if piece.stop == tokens > 1]
+        where = np.divmod([row * tokens + token for row, start, stop in step for token in range(start, stop)], tokens)
+        config, inputs = runner.decoder.config, embedded[where].astype(np.float32)
+        inputs *= 1 if config.architecture.is_gemma else config.embedding_scale  # Gemma's have scaled themselves
+        with LOCK:
+            while self.shared.abandoned:
+                self.cache.free(self.shared.abandoned.pop())
+            hidden[where] = runner.forward(sequences, counts, inputs, [*range(len(inputs))], positions[where], ending)
+
     def fork(self, row: int) -> Held:
-        return Held(self.cache.fork(self.held[row].sequence), self._abandoned)
+        return Held(self.cache.fork(self.held[row].sequence), self.shared.abandoned)
 
     def select(self, rows: list[int]) -> None:
         """Rows that are chosen twice share their pages."""
