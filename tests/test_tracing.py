@@ -66,6 +66,19 @@ def test_the_callers_pages_are_written_in_place(backend):
     assert_equal(ours, theirs)
 
 
+def test_one_graph_serves_every_cache_and_layer():
+    def use(layer, cache, step, x):
+        cache.write(0, layer(x), x, step)
+        return octavo.attention(x, cache, 0, step)
+
+    compiled, x = torch.compile(use, backend="aot_eager", fullgraph=True), torch.randn(3, 2, 16)
+    for stance in "default", "fail_on_recompile":
+        layer, cache = octavo.Linear(torch.randn(16, 16)), octavo.KVCache(1, 2, 16, 64)
+        step = cache.extend([cache.new_sequence()], [3])
+        with torch.compiler.set_stance(stance):
+            assert_equal(compiled(layer, cache, step, x), use(layer, cache, step, x))
+
+
 def test_everything_else_runs_outside_the_graph():
     def use(q):
         cache = octavo.KVCache(1, 2, 16, 99)
