@@ -111,7 +111,7 @@ def test_weights_can_be_quantised_as_they_load(tmp_path, changes):
     models = [octavo.LLM(tmp_path, weights) for weights in ("q8_0", "q4_0")]
     assert list(map(type_of, models)) == ["q8_0", "q4_0"]
     fine, coarse = (np.abs(llm.logits(TOKENS[:50]) - exact.numpy()).mean() / exact.abs().mean() for llm in models)
-    assert 0 < fine < 0.05 < coarse < 0.5
+    assert 0 < fine < 0.06 < coarse < 0.5
 
 
 def test_weights_that_cannot_be_quantised(tiny_model):

@@ -39,7 +39,8 @@ class Served:
 
 def layer_of(module: Any) -> Any:
     """The Octavo layer that serves a module, if one does."""
-    return module.forward.served.layer if isinstance(getattr(module, "forward", None), Replacement) else None
+    served = getattr(module.forward, "served", None)
+    return served.layer if isinstance(served, Served) else None
 
 
 def _is_plain(module: Any, *kinds: type) -> bool:
