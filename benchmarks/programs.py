@@ -38,9 +38,9 @@ class Job(NamedTuple):
     repeats: int = 1
 
 
-def open_llm(model: str | Path, *types: str) -> octavo.LLM:
+def open_llm(model: str | Path, *types: str, **options: object) -> octavo.LLM:
     """It keeps no prompt and never stops early, and its kernels are loaded."""
-    llm = octavo.LLM(model, *types, reuse=0)
+    llm = octavo.LLM(model, *types, reuse=0, **options)
     llm.config = replace(llm.config, stop_tokens=frozenset())
     octavo_rates(llm, 70)
     return llm

@@ -64,7 +64,7 @@ def publish() -> None:
     def renewed(match: re.Match) -> str:  # no one machine has the results of every section
         return f"{match[1]}{table(results[match[2]])}\n" if match[2] in results else match[0]
 
-    for page in ROOT / "docs/performance.md", ROOT / "docs/long-context.md":
+    for page in ROOT.glob("docs/*.md"):
         page.write_text(tables.sub(renewed, page.read_text()))
     if "divergence" in results:
         _draw_quality(results["divergence"], ROOT / "docs/quality.svg")

@@ -13,6 +13,7 @@ import overheads
 import pages
 import quality
 import report
+import sharding
 
 from octavo.cli.info import machine
 
@@ -30,6 +31,7 @@ SECTIONS = {
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
         *(engine.short_contexts, engine.long_contexts, engine.patched, models.start, models.memory),
+        *(sharding.sharded, sharding.projection),
         *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )
 }

@@ -1,5 +1,6 @@
 """Octavo: LLM inference kernels for CPUs and GPUs, written in Python."""
 
+from octavo import distributed
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
@@ -7,7 +8,16 @@ from octavo.engine.llm import LLM
 from octavo.engine.prefix import Prefix
 from octavo.engine.reply import Reply
 from octavo.engine.request import Completion
-from octavo.errors import BadCacheFile, CacheFull, ModelError, OctavoError, StaleStep, UnknownSequence, UnwrittenTokens
+from octavo.errors import (
+    BadCacheFile,
+    CacheFull,
+    ModelError,
+    OctavoError,
+    RankError,
+    StaleStep,
+    UnknownSequence,
+    UnwrittenTokens,
+)
 from octavo.execution.graph import Graph
 from octavo.execution.stream import Event, Stream
 from octavo.ops.attention import attention, attention_scores, merge_states
@@ -30,6 +40,7 @@ __all__ = [
     "ModelError",
     "OctavoError",
     "Prefix",
+    "RankError",
     "Reply",
     "Sparse",
     "StaleStep",
@@ -42,6 +53,7 @@ __all__ = [
     "attention",
     "attention_scores",
     "copy_pages",
+    "distributed",
     "merge_states",
     "paged_attention",
     "read_slots",

@@ -25,5 +25,9 @@ class BadCacheFile(OctavoError, ValueError):
     """A saved sequence is damaged, or does not suit this cache, model or version."""
 
 
+class RankError(OctavoError):
+    """Another process of a sharded cache has died, has failed, or has made other calls."""
+
+
 class ModelError(OctavoError, ValueError):
     """A model is missing, damaged or not supported."""

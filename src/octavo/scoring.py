@@ -8,6 +8,14 @@ UNBOUNDED = 1 << 40  # a side of a window
 _SMALLEST_PLAIN_SCALE = 1e-20  # a smaller one could not be folded into the exponent
 
 
+class Shard(NamedTuple):
+    """A table has one in `ranks` of a longer sequence's pages, from column `phase` on."""
+
+    whole_length: int
+    ranks: int
+    phase: int
+
+
 class Scoring(NamedTuple):
     scale: float
     softcap: float = 0.0

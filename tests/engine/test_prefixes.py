@@ -1,4 +1,5 @@
 import gc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,13 +62,13 @@ def test_any_history_serves_only_the_right_pages_and_leaks_none(data):
         keys = np.float32(tokens * 2.0 ** (np.arange(len(tokens)) // 16)).cumsum()[:, None, None]  # depend on the past
         known = cache.length(sequence := prefixes.start(tokens))
         np.testing.assert_array_equal(cache.read(0, sequence)[0], keys[:known])
-        assert prefixes.make_room(cache.pages_needed([sequence], [len(tokens) - known]))
+        assert prefixes.make_room(partial(cache.pages_needed, [sequence], [len(tokens) - known]))
         cache.write(0, keys[known:], keys[known:], cache.extend([sequence], [len(tokens) - known]))
         prefixes.keep(sequence, tokens)
         sequence = prefixes.start(tokens)
         assert cache.length(sequence) == len(tokens) - 1
         cache.free(sequence)
-    assert prefixes.make_room(9)
+    assert prefixes.make_room(lambda: 9)
 
 
 def test_an_interrupted_step_leaves_nothing_to_reuse(tiny_model, monkeypatch):

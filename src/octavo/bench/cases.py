@@ -71,11 +71,9 @@ class AttentionCase:
         k, v = (normal(sum(self.lengths), self.kv_heads, size) for size in (self.dim, self.value_dim))
         return q, k, v
 
-    def calls(self, copies: int) -> list[Call]:
+    def calls(self, copies: int, kind: type[KVCache] = KVCache) -> list[Call]:
         (q, k, v), pages = self.data(), sum(-(-length // SHEET_TOKENS) for length in self.lengths)
-        cache = KVCache(
-            copies, self.kv_heads, self.dim, pages * SHEET_TOKENS, self.stored.name, value_dim=self.value_dim
-        )
+        cache = kind(copies, self.kv_heads, self.dim, pages * SHEET_TOKENS, self.stored.name, value_dim=self.value_dim)
         sequences = [cache.new_sequence() for _ in self.lengths]
         old = np.concatenate([np.arange(length) < length - self.queries for length in self.lengths])
         for tokens, counts in (old, np.subtract(self.lengths, self.queries)), (~old, [self.queries] * len(sequences)):

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,14 +13,14 @@ from octavo.cache import saved, tails
 from octavo.cache.retrieval import Retrieval, prior_from
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
-from octavo.cache.tiers import checked_windows, tiers_for
+from octavo.cache.tiers import Tier, checked_windows, tiers_for
 from octavo.cpu import transfer
-from octavo.cpu.batches import PackedBatch
+from octavo.cpu.batches import Member, PackedBatch
 from octavo.cpu.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.store import HostStore
 from octavo.devices import CPU, INTERPRETER, named_device
-from octavo.errors import CacheFull, UnknownSequence
+from octavo.errors import UnknownSequence
 from octavo.execution.dispatch import Backlog, submit, submit_to_device
 from octavo.formats import CACHED, named_format
 from octavo.tracing import handle_for, methods_untraced, traced_as_op
@@ -35,15 +35,6 @@ def page_format(dtype: Any, name: str = "dtype") -> PageFormat:
     return PageFormat(named_format(keys, name, CACHED), named_format(values, name, CACHED))
 
 
-def _allocate(shape: StoreShape, formats: PageFormat, values_in_keys: bool, device: str) -> Any:
-    """A `HostStore` on the CPU, and a `DeviceStore` on a GPU."""
-    if device == CPU:
-        return HostStore(shape, formats, values_in_keys)
-    from octavo.gpu.store import DeviceStore
-
-    return DeviceStore(shape, formats[:2], values_in_keys, device)
-
-
 @methods_untraced
 class KVCache:
     """Keys and values for many sequences, in pages. On the CPU those are committed as they are used.
@@ -55,6 +46,9 @@ class KVCache:
     `window` is a number of tokens, or a list of them and None for each layer: such a layer gives up its older pages.
     It keeps enough for a sequence to be truncated to `rewind` tokens before its last step.
     """
+
+    _tier_type = Tier
+    exchanges: Any = None  # if it is sharded
 
     def __init__(
         self,
@@ -83,7 +77,6 @@ class KVCache:
         if not fits_sheets(self.page_size):
             raise ValueError(f"page_size must be 16, 32 or a multiple of {SHEET_TOKENS}, not {page_size}")
         pages = -(-whole_number(capacity, "capacity", 1, MAX_CAPACITY) // self.page_size)
-        self.capacity = pages * self.page_size
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
         self.values_in_keys, formats = bool(values_in_keys), page_format(dtype)
         if values_in_keys and (
@@ -94,9 +87,11 @@ class KVCache:
         self.windows = checked_windows(window, self.layers)
         if self.windows:
             self.require_cpu("a cache with a window")
-        self.store = _allocate(shape, formats, self.values_in_keys, self.place)
+        self.store = self._allocate(shape)
+        self.capacity = self.store.shape.pages * self.page_size
         self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
-        self._tiers = tiers_for(self.windows, whole_number(rewind, "rewind", 0), self.store)
+        self.rewind = whole_number(rewind, "rewind", 0)
+        self._tiers = tiers_for(self.windows, self.rewind, self.store, self._tier_type)
         self._widest, self._tier_numbers = self._tiers[0], {tier.window: tier.number for tier in self._tiers}
         self._sequences: dict[int, Sequence] = {}
         self.handle = handle_for(self)
@@ -121,16 +116,16 @@ class KVCache:
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
         in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
-        return sum(tier.nbytes for tier in self._tiers) + in_tails
+        return sum(tier.pages_in_use * tier.page_nbytes for tier in self._tiers) + in_tails
 
     @property
     def index_nbytes(self) -> int:
         """The bytes that sparse decode takes for its summaries of the pages in use, once it has met them all."""
-        return (self.store.shape.pages - self.free_pages) * self.retrieval.page_bytes
+        return self._widest.pages_in_use * self.retrieval.page_bytes
 
     def new_sequence(self) -> int:
         with LOCK:
-            sequence = Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.sealed_tokens)
+            sequence = self._blank()
             self._sequences[sequence.number] = sequence
             return sequence.number
 
@@ -164,7 +159,7 @@ class KVCache:
         limits = {"max_tokens": max_tokens, "max_sequences": max_sequences}
         tokens, sequences = (whole_number(n, name, 1, MAX_CAPACITY) for name, n in limits.items())
         mirror = self._mirror(tokens, sequences, sequences * self.store.shape.pages)  # forks may all share every page
-        step = ReusableStep(self.identity, len(self._tiers), tokens, sequences, mirror)
+        step = ReusableStep(self.identity, len(self._describe([], [])), tokens, sequences, mirror)
         step.reflect([])
         return step
 
@@ -178,12 +173,7 @@ class KVCache:
             members, growth = self._growth(sequences, counts)
             if out:
                 out.check_room(growth)
-            needed = self._widest.pages_needed(members, growth)
-            if needed > self.free_pages:
-                raise CacheFull(
-                    f"{sum(growth):,} more tokens need {needed:,} pages of {self.page_size}, "
-                    f"but {self.free_pages:,} of {self.store.shape.pages:,} are free"
-                )
+            self._widest.check_room(members, growth)
             # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
             lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
             pages = sum(map(self._widest.pages_for, lengths))
@@ -196,8 +186,7 @@ class KVCache:
             for sequence, length in zip(members, lengths, strict=True):
                 sequence.expire_step("extended")
                 sequence.length = length
-            pairs = list(zip(members, growth, strict=True))
-            described = [[each.member(count, tier.number) for each, count in pairs] for tier in self._tiers]
+            described = self._describe(members, growth)
             if out:
                 out.refill(members, described)
             step = out or Step(self.identity, list(map(PackedBatch, described)), mirror)
@@ -252,7 +241,7 @@ class KVCache:
             own = tails.forked(self.store, parent), parent.choices.forked()
             child = self._sequences[self.new_sequence()]
             child.tails, child.choices = own
-            child.length, child.written[:] = parent.length, parent.length
+            child.length, child.written[:], child.home = parent.length, parent.length, parent.home
             child.tables = [tier.forked(parent) for tier in self._tiers]
             parent.note_fork()
             return child.number
@@ -275,35 +264,34 @@ class KVCache:
 
     def save(self, sequence: int, path: str | os.PathLike) -> None:
         """Write a sequence to a safetensors file. If that fails, or the process is killed, an old file stays whole."""
-        with self.holding(sequence) as tokens:
-            saved.save(path, tokens, self.model_id)
+        self.save_with(sequence, path, {}, {})
 
     def load(self, path: str | os.PathLike) -> int:
         """A new sequence from a file that a cache of the same model, shape and dtype saved."""
-        with saved.opened(path, self.store, self.model_id, self.windows) as file:
+        with self.opened(path) as file:
             return self.restore(file)
 
-    @contextmanager
-    def holding(self, sequence: int) -> Iterator[saved.Tokens]:
-        """Nothing changes the sequence during the block."""
+    def save_with(self, sequence: int, path: str | os.PathLike, extras: saved.Extras, notes: saved.Notes) -> None:
+        """`save`, for a caller that adds tensors and texts to the file."""
         self.backlog.wait()
         with LOCK:
-            yield self._tokens_of(self._find_written(sequence))
+            saved.save(path, self._tokens_of(self._find_written(sequence)), self.model_id, extras, notes)
+
+    def opened(self, path: str | os.PathLike) -> AbstractContextManager[saved.SavedFile]:
+        return saved.opened(path, self.store, self.model_id, self.windows)
 
     def restore(self, file: saved.SavedFile) -> int:
         """`load`, for a caller that reads more from the file."""
         self.backlog.wait()
         with LOCK:
-            if (pages := self.pages_to_restore(file)) > self.free_pages:
-                raise CacheFull(f"{file.length:,} tokens need {pages:,} pages, but {self.free_pages:,} are free")
-            sequence = self._sequences[self.new_sequence()]
+            sequence = self._before_first_saved(file)
+            self._widest.check_room([sequence], [file.length - sequence.length])
+            if self.formats.quantised:
+                tails.extend(self.store, [sequence], [file.length])
+            for tier, table in zip(self._tiers, sequence.tables, strict=True):
+                tier.add_pages(sequence, table.first, tier.pages_for(file.length))
+            sequence.length, self._sequences[sequence.number] = file.length, sequence
             try:
-                if self.formats.quantised:
-                    tails.extend(self.store, [sequence], [file.length])
-                for tier, table in zip(self._tiers, sequence.tables, strict=True):
-                    table.first = tier.first_column(file.length)
-                    tier.add_pages(table, table.first, tier.pages_for(file.length))
-                sequence.length = file.length
                 file.restore(self._tokens_of(sequence))
             except BaseException:
                 self.free(sequence.number)
@@ -312,7 +300,8 @@ class KVCache:
             return sequence.number
 
     def pages_to_restore(self, file: saved.SavedFile) -> int:
-        return self._widest.pages_for(file.length) - self._widest.first_column(file.length)
+        sequence = self._before_first_saved(file)
+        return self._widest.pages_needed([sequence], [file.length - sequence.length])
 
     def chosen_pages(self, layer: int, sequence: int) -> np.ndarray:
         """The pages, counted from the sequence's start, that its last sparse call in this layer attended to.
@@ -329,6 +318,7 @@ class KVCache:
     def set_importance(self, layer: int, sequence: int, importance: Array, sparse: Sparse) -> None:
         """Give the dynamic anchors and the shortlist of `sparse` each leading token's importance, [q_heads, tokens]."""
         self.check_sparse(sparse)
+        self.require_whole("set_importance")
         if self.window_of(self.check_layer(layer)):
             raise ValueError(f"layer {layer} has a window, so it is never sparse and takes no importance")
         weights, length = as_numpy(importance, "importance", REAL_DTYPES), self.length(sequence)
@@ -344,11 +334,17 @@ class KVCache:
 
     def check_sparse(self, sparse: Sparse) -> Sparse:
         self.require_cpu("sparse decode")
-        return checked_sparse(sparse)
+        if checked_sparse(sparse).needs_importance:
+            self.require_whole("sparse decode with dynamic anchors or a shortlist")
+        return sparse
 
     def require_cpu(self, feature: str) -> None:
         if self.place != CPU:
             raise ValueError(f"{feature} runs only on the CPU, but the cache is on {self.place}")
+
+    def require_whole(self, feature: str) -> None:
+        if self.exchanges:
+            raise ValueError(f"{feature} needs all of a sequence's pages, so it does not run on a sharded cache")
 
     def check_layer(self, layer: int) -> int:
         return whole_number(layer, "layer", 0, self.layers - 1)
@@ -358,6 +354,33 @@ class KVCache:
 
     def tier_of(self, layer: int) -> int:
         return self._tier_numbers[self.windows[layer]] if self.windows else 0
+
+    def attended_batch(self, step: Step, layer: int) -> PackedBatch:
+        return batch_of(step, self.identity, self.tier_of(layer) - len(self._tiers))  # the last of the step's
+
+    def _allocate(self, shape: StoreShape) -> Any:
+        """A `HostStore` on the CPU, and a `DeviceStore` on a GPU."""
+        if self.place == CPU:
+            return HostStore(shape, self.formats, self.values_in_keys)
+        from octavo.gpu.store import DeviceStore
+
+        return DeviceStore(shape, self.formats[:2], self.values_in_keys, self.place)
+
+    def _blank(self) -> Sequence:
+        return Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.sealed_tokens)
+
+    def _before_first_saved(self, file: saved.SavedFile) -> Sequence:
+        """A sequence without pages, whose length is that of the tokens that windows have left out of the file."""
+        sequence = self._blank()
+        for tier, table in zip(self._tiers, sequence.tables, strict=True):
+            table.first = tier.first_column(file.length)
+        sequence.length = sequence.tables[0].first * self.page_size
+        return sequence
+
+    def _describe(self, members: list[Sequence], growth: list[int]) -> list[list[Member]]:
+        """The members of each of a step's batches."""
+        pairs = list(zip(members, growth, strict=True))
+        return [[each.member(count, tier.number) for each, count in pairs] for tier in self._tiers]
 
     def _mirror(self, tokens: int, sequences: int, pages: int) -> Any:
         return None if self.place == CPU else self.store.new_step(tokens, sequences, pages)

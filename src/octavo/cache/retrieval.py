@@ -16,7 +16,8 @@ from octavo.scoring import Scoring
 class Retrieval:
     """It costs nothing until the first sparse call."""
 
-    def __init__(self, store: HostStore) -> None:
+    def __init__(self, store: HostStore, ranks: int = 1) -> None:
+        self._ranks = ranks  # which share a budget of tokens
         self._store, self._indices, self._most_choosers = store, dict[tuple, PageIndex](), 0
 
     @property
@@ -38,6 +39,7 @@ class Retrieval:
         if (kind := (sparse.anchor, sparse.anchor_keys, sparse.candidates > 1)) not in self._indices:
             self._indices[kind] = PageIndex(pages, *kind)
         policy = sparse.policy(layer, pages.page_size, choosers)
+        policy["pages"] = -(-policy["pages"] // self._ranks)
         return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], policy, pages.page_count)
 
 

@@ -31,6 +31,8 @@ _SIDES = "keys", "values"
 _SUFFIXES = "", ".open", ".ranges"  # of the fields of a `Side`
 
 Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
+Extras = Mapping[str, np.ndarray]
+Notes = Mapping[str, str]
 Windows = tuple[int | None, ...]
 
 
@@ -117,8 +119,8 @@ def save(
     path: str | os.PathLike,
     tokens: Tokens,
     model_id: str,
-    extras: Mapping[str, np.ndarray] = {},
-    notes: Mapping[str, str] = {},
+    extras: Extras,
+    notes: Notes,
 ) -> None:
     """The library's own writer would need every tensor in memory at once."""
     store = tokens.store
@@ -190,6 +192,10 @@ class SavedFile:
         self._layout = _layout(store, self.length, windows)
         for name, expected in self._layout.items():
             self._check_entry(name, *expected)
+
+    @property
+    def checksums(self) -> list[int]:
+        return self._expected.tolist()
 
     def refusal(self, problem: str) -> BadCacheFile:
         return BadCacheFile(f"{self._path} {problem}")

@@ -34,6 +34,7 @@ class Sequence:
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
         self.tails: dict[int, Any] = {}  # in a quantised cache; see tails.py
         self.choices = Choices()
+        self.home = 0  # in a sharded cache, the rank with its first page
         self.batches: list[PackedBatch] = []  # of the only step that can still be fresh
 
     def tail_at(self, length: int) -> Any:
@@ -78,7 +79,10 @@ class Step:
     """The new tokens of some sequences, packed in order: one plan for every layer. `KVCache.extend` makes it."""
 
     def __init__(self, owner: object, batches: list[PackedBatch], mirror: "DeviceStep | None" = None) -> None:
-        """It has a batch for each tier, and they differ only in their tables. `mirror` holds its numbers on a GPU."""
+        """It has a batch for each tier, and they differ only in their tables. `mirror` holds its numbers on a GPU.
+
+        In a sharded cache, those are followed by as many again for attention, with this rank's pages alone.
+        """
         self.owner, self.batches, self.batch, self._mirror = owner, batches, batches[0], mirror
         self.handle = handle_for(self)
         self._arrays = tuple(like(None, array) for array in mirror.described) if mirror else ()
@@ -106,8 +110,7 @@ class Step:
         """Bring its arrays up to date with its batch."""
         described = _describe(self.batch.members)
         if self._mirror:
-            tables, tails = [each.tables[0].pages for each in sequences], [each.tails for each in sequences]
-            self._mirror.fill(described, tables, tails)
+            self._mirror.fill(described, self.batch.members, self.batches[-1].members, [s.tails for s in sequences])
         else:
             self._show(described)
 
@@ -128,9 +131,9 @@ class ReusableStep(Step):
     """A step that is refilled in place, so that a graph can follow it. Its arrays are padded to their largest size."""
 
     def __init__(
-        self, owner: object, tiers: int, max_tokens: int, max_sequences: int, mirror: "DeviceStep | None"
+        self, owner: object, batches: int, max_tokens: int, max_sequences: int, mirror: "DeviceStep | None"
     ) -> None:
-        super().__init__(owner, [PackedBatch([], max_sequences) for _ in range(tiers)], mirror)
+        super().__init__(owner, [PackedBatch([], max_sequences) for _ in range(batches)], mirror)
         self.max_tokens, self.max_sequences = max_tokens, max_sequences
         self._sequences: list[Sequence] = []
         if not mirror:
@@ -152,22 +155,22 @@ class ReusableStep(Step):
                 f"not {sum(counts):,} in {len(counts):,}"
             )
 
-    def refill(self, sequences: list[Sequence], by_tier: list[list[Member]]) -> None:
+    def refill(self, sequences: list[Sequence], by_batch: list[list[Member]]) -> None:
         for sequence in self._sequences:
             if sequence.batches is self.batches:
                 sequence.batches = []
         self._sequences = sequences
-        for batch, members in zip(self.batches, by_tier, strict=True):
+        for batch, members in zip(self.batches, by_batch, strict=True):
             batch.fill(members)
 
 
-def batch_of(step: Step, owner: object, tier: int, writing: bool = False) -> PackedBatch:
-    """The step's batch, checked. A stream gets it as it is now, and a graph as it will be at each replay."""
+def batch_of(step: Step, owner: object, number: int, writing: bool = False) -> PackedBatch:
+    """One of the step's batches, checked. A stream gets it as it is now, and a graph as it will be at each replay."""
     if not isinstance(step, Step):
         raise TypeError(f"step must be the result of KVCache.extend, not {type(step).__name__}")
     if step.owner is not owner:
         raise ValueError("step belongs to another cache")
-    batch = step.batches[tier]
+    batch = step.batches[number]
     if batch.fault and (writing or batch.fault == STALE) and not (capturing() and isinstance(step, ReusableStep)):
         raise batch.explain(0, batch.fault)
     return batch.frozen() if queuing() else batch

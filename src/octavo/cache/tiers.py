@@ -13,6 +13,7 @@ from octavo.arrays import whole_number
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.step import Sequence, Table
 from octavo.cpu.pages import SHEET_TOKENS
+from octavo.errors import CacheFull
 
 
 def checked_windows(window: Any, layers: int) -> tuple[int | None, ...]:
@@ -24,21 +25,27 @@ def checked_windows(window: Any, layers: int) -> tuple[int | None, ...]:
     return windows if any(windows) else ()
 
 
+def _unit(page_size: int) -> int:
+    return max(page_size, SHEET_TOKENS)  # attention reads whole blocks
+
+
 def first_kept(length: int, window: int | None, page_size: int) -> int:
     """The first token that a sequence of this length needs, to go on from anywhere in its last page."""
-    unit = max(page_size, SHEET_TOKENS)  # attention reads whole blocks
+    unit = _unit(page_size)
     return 0 if window is None else max(length - length % unit - window, 0) // unit * unit
 
 
 class Tier:
     def __init__(self, number: int, window: int | None, layers: slice | list[int], rewind: int, store: Any) -> None:
         self.number, self.window, self._layers, self._rewind, self._store = number, window, layers, rewind, store
-        self.allocator, self._page_size = PageAllocator(store.shape.pages), store.shape.page_size
+        self.allocator: Any = PageAllocator(store.shape.pages)
+        self._page_size = store.shape.page_size
         self.page_nbytes = sum(part[layers].nbytes for part in store.page(0))
 
     @property
-    def nbytes(self) -> int:
-        return (self.allocator.pages - self.allocator.free) * self.page_nbytes
+    def pages_in_use(self) -> int:
+        """In this process."""
+        return self.allocator.pages - self.allocator.free
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
@@ -52,17 +59,20 @@ class Tier:
 
     def shortest(self, sequence: Sequence) -> int:
         """The least length, other than 0, for which the sequence still has every page that it needs."""
-        first, unit = sequence.tables[self.number].first * self._page_size, max(self._page_size, SHEET_TOKENS)
+        first, unit = sequence.tables[self.number].first * self._page_size, _unit(self._page_size)
         return first and -(-(first + (self.window or 0)) // unit) * unit
 
     def pages_needed(self, members: list[Sequence], growth: list[int]) -> int:
-        pairs, owners = list(zip(members, growth, strict=True)), self.allocator.owners
+        pairs, (copied, freed) = zip(members, growth, strict=True), self._copied_and_freed(members, growth)
         added = sum(self.pages_for(member.length + count) - self.pages_for(member.length) for member, count in pairs)
-        shared = [page for pair in pairs if (page := self._open_page(*pair)) is not None and owners(page) > 1]
-        # A page's last remaining owner writes in place.
-        copied = sum(min(count, owners(page) - 1) for page, count in Counter(shared).items()) if shared else 0
-        leavers = Counter(page for member in members for page in self._outgrown(member)) if self.window else {}
-        return max(added + copied - sum(count == owners(page) for page, count in leavers.items()), 0)
+        return max(added + len(copied) - len(freed), 0)
+
+    def check_room(self, members: list[Sequence], growth: list[int]) -> None:
+        if (needed := self.pages_needed(members, growth)) > self.allocator.free:
+            raise CacheFull(
+                f"{sum(growth):,} more tokens need {needed:,} pages of {self._page_size}, "
+                f"but {self.allocator.free:,} of {self.allocator.pages:,} are free"
+            )
 
     def grow(self, members: list[Sequence], growth: list[int]) -> None:
         for sequence in members if self.window else ():
@@ -73,18 +83,19 @@ class Tier:
             table, held = sequence.tables[self.number], self.pages_for(sequence.length)
             shared = self._open_page(sequence, count)
             if shared is not None and self.allocator.owners(shared) > 1:
-                own = self.allocator.take()
+                own = self._take(sequence, held - 1)
                 for copy, original in zip(self._store.page(own), self._store.page(shared), strict=True):
                     copy[self._layers] = original[self._layers]
                 table.pages[held - 1] = own  # last, as a stream may be reading the table
                 self.allocator.release(shared)
-            self.add_pages(table, held, self.pages_for(sequence.length + count))
+            self.add_pages(sequence, held, self.pages_for(sequence.length + count))
 
-    def add_pages(self, table: Table, start: int, stop: int) -> None:
+    def add_pages(self, sequence: Sequence, start: int, stop: int) -> None:
+        table = sequence.tables[self.number]
         if stop > len(table.pages):
             table.pages = np.resize(table.pages, 2 * stop)
         if stop > start:
-            table.pages[start:stop] = [self.allocator.take() for _ in range(stop - start)]
+            table.pages[start:stop] = [self._take(sequence, column) for column in range(start, stop)]
 
     def forked(self, parent: Sequence) -> Table:
         for page in self.held(parent):
@@ -98,6 +109,19 @@ class Tier:
             self.allocator.release(page)
         table.first = table.first if length else 0
 
+    def _take(self, sequence: Sequence, column: int) -> int:
+        return self.allocator.take()
+
+    def _copied_and_freed(self, members: list[Sequence], growth: list[int]) -> tuple[list[int], list[int]]:
+        """The shared pages that the growth would copy, once for each copy, and the pages that windows would free."""
+        owners = self.allocator.owners
+        shared = [page for page in map(self._open_page, members, growth) if page is not None and owners(page) > 1]
+        writers = Counter(shared) if shared else {}
+        leavers = Counter(page for member in members for page in self._outgrown(member)) if self.window else {}
+        # A page's last remaining owner writes in place.
+        copied = [page for page, count in writers.items() for _ in range(min(count, owners(page) - 1))]
+        return copied, [page for page, count in leavers.items() if count == owners(page)]
+
     def _open_page(self, sequence: Sequence, count: int) -> int | None:
         """The part-filled page that `count` more tokens would write to, if any."""
         full_pages, tokens_over = divmod(sequence.length, self._page_size)
@@ -108,10 +132,10 @@ class Tier:
         return table.pages[table.first : self.first_column(max(sequence.length - self._rewind, 0))].tolist()
 
 
-def tiers_for(windows: tuple[int | None, ...], rewind: int, store: Any) -> list[Tier]:
+def tiers_for(windows: tuple[int | None, ...], rewind: int, store: Any, kind: type[Tier]) -> list[Tier]:
     """The widest comes first. It holds every token that the others do, so it is the one that runs out of pages."""
     widths = sorted(set(windows), key=lambda window: -(window or np.inf))
     if len(widths) <= 1:
-        return [Tier(0, windows[0] if windows else None, slice(None), rewind, store)]
+        return [kind(0, windows[0] if windows else None, slice(None), rewind, store)]
     members = [[layer for layer, window in enumerate(windows) if window == width] for width in widths]
-    return [Tier(number, *each, rewind, store) for number, each in enumerate(zip(widths, members, strict=True))]
+    return [kind(number, *each, rewind, store) for number, each in enumerate(zip(widths, members, strict=True))]

@@ -1,9 +1,12 @@
 """What `generate` and `chat` share: their options, opening the model, and printing an answer."""
 
+import atexit
 import io
+import os
 import sys
 import time
 from contextlib import closing
+from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -11,10 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from octavo.cache.sparse import Sparse
 from octavo.cli.terminal import notes, printable, report_compiling
-from octavo.engine.llm import LLM
+from octavo.cpu.runtime.cores import under_torchrun
+from octavo.engine.llm import GROUP_TIMEOUT, LLM
 from octavo.engine.prompts import Prompt
 from octavo.engine.request import Request
 from octavo.engine.sampling import Sampling
+from octavo.errors import RankError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -74,12 +79,27 @@ def sampling_among(options: dict[str, Any]) -> dict[str, Any]:
     return vars(Sampling(**{name: options[name] for name in vars(Sampling()) if name in options}))
 
 
+def _join_ranks() -> Any:
+    """torchrun's group. Only its first rank prints anything but errors."""
+    from torch import distributed
+
+    try:
+        distributed.init_process_group("gloo", timeout=timedelta(seconds=GROUP_TIMEOUT))
+    except RuntimeError as error:
+        raise RankError(f"the ranks could not connect: {error}") from error
+    atexit.register(distributed.destroy_process_group)
+    if distributed.get_rank():
+        notes.quiet, sys.stdout = True, open(os.devnull, "w")  # noqa: SIM115  (it lasts as long as the process)
+    return distributed.group.WORLD
+
+
 def open_llm(model: str, weights: str | None, kv: str | None, sparse: float | None) -> LLM:
+    group = _join_ranks() if under_torchrun() else None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     report_compiling()
     cache_type = kv.split(",") if kv and "," in kv else kv
-    llm = LLM(model, weights, cache_type, sparse=None if sparse is None else Sparse(sparse))
+    llm = LLM(model, weights, cache_type, sparse=None if sparse is None else Sparse(sparse), group=group)
     llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
     return llm
 

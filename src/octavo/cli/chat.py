@@ -12,6 +12,7 @@ import typer
 from octavo.cli import answering
 from octavo.cli.answering import DEFAULT_MODEL
 from octavo.cli.terminal import notes, printable
+from octavo.cpu.runtime.cores import under_torchrun
 from octavo.errors import ModelError
 
 
@@ -51,6 +52,8 @@ def chat(
     stop: answering.Stop = None,
 ) -> None:
     """Talk with a model: each line of input is a message. Earlier turns stay in the cache."""
+    if under_torchrun():
+        raise ValueError("chat cannot run under torchrun, whose ranks do not share what is typed; use generate")
     sampling, llm = answering.sampling_among(locals()), answering.open_llm(model, weights, kv, sparse)
     if not llm.tokenizer.has_chat_template:
         raise ModelError(f"{model} has no chat template; give it plain text with octavo generate")

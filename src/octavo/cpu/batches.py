@@ -12,6 +12,7 @@ from octavo.cpu.runtime.launch import Launch, check_launch
 from octavo.cpu.runtime.memory import address_of
 from octavo.cpu.simd import Bytes, Int32s, Int64s, Record, View, native
 from octavo.errors import StaleStep, UnwrittenTokens
+from octavo.scoring import Shard
 
 # A failed check's status is `FAULTS * sequence + fault`.
 STALE, FORKED, TOO_FEW_ROWS, UNWRITTEN, SHORT_MASK, FAULTS = range(1, 7)
@@ -20,7 +21,7 @@ STALE, FORKED, TOO_FEW_ROWS, UNWRITTEN, SHORT_MASK, FAULTS = range(1, 7)
 class Entry(Record):
     """One sequence's part in a batch."""
 
-    length: int
+    length: int  # of the tokens in `table`
     first_token: int  # of its new tokens, among the batch's
     tokens: int
     table: Int32s
@@ -33,6 +34,9 @@ class Entry(Record):
     # If only some pages are attended to, each head has a table of them, and knows their places in the whole table.
     head_pages: int
     columns: Int32s
+    whole_length: int  # counting the pages that `table` leaves out. The last three are a `Shard`.
+    ranks: int  # 0 counts as 1
+    phase: int
 
 
 class Batch(Record):
@@ -63,9 +67,9 @@ def keys_fault(address: View, rows: int, layer: int, mask_keys: int) -> int:
         return batch_fault(batch, rows, False)
     for sequence in range(batch.sequences):
         entry = entry_of(address, sequence)
-        if entry.tokens and not entry.written.is_null and entry.written[layer] < entry.length:
+        if entry.tokens and not entry.written.is_null and entry.written[layer] < entry.whole_length:
             return FAULTS * sequence + UNWRITTEN
-        if entry.tokens and mask_keys < entry.start + entry.length:
+        if entry.tokens and mask_keys < entry.start + entry.whole_length:
             return FAULTS * sequence + SHORT_MASK
     return 0
 
@@ -109,11 +113,12 @@ class Member(NamedTuple):
     tail: np.ndarray | None = None
     earlier_tail: np.ndarray | None = None
     choices: Any = None  # its `Choices`
+    shard: Shard | None = None  # if `length` and `table` are only one rank's
 
     def unwritten(self, layer: int) -> UnwrittenTokens:
         assert self.written is not None
         return UnwrittenTokens(
-            f"sequence {self.number} has {self.length:,} tokens, "
+            f"sequence {self.number} has {self.shard.whole_length if self.shard else self.length:,} tokens, "
             f"but only its first {self.written[layer]:,} have been written in layer {layer}"
         )
 
@@ -128,10 +133,12 @@ class PackedBatch(AnyBatch):
 
     def fill(self, members: list[Member]) -> None:
         tokens, entries = 0, []
-        for _, length, count, *arrays, choices in members:
+        for _, length, count, *arrays, choices, shard in members:
             arrays.append(choices and choices.holder)
             table, written, *others = (0 if array is None else address_of(array) for array in arrays)
-            entries.append(Entry.pack(length, tokens, count, table, written, 0, *others, 0, 0))
+            entries.append(
+                Entry.pack(length, tokens, count, table, written, 0, *others, 0, 0, *shard or (length, 1, 0))
+            )
             tokens += count
         packed = np.frombuffer(b"".join(entries), np.uint8)
         self._header[:] = address_of(packed), len(members), tokens, 0

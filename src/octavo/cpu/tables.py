@@ -70,7 +70,8 @@ def gather_entries(job: Tables, item: int, scratch: View) -> int:
             return _complain(job, _START, sequence, start, length)
         if job.writing and count > length - start:
             return _complain(job, _COUNT, sequence, count, length - start)
-        entry.length, entry.tokens, entry.start = length - start, count, start
+        entry.length = entry.whole_length = length - start
+        entry.tokens, entry.start = count, start
         entry.table = job.copies.after(sequence * job.columns)
         stop_column = (length - 1) // job.page_size + 1 if start < length else 0
         for column in range(start // job.page_size, stop_column):

@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from octavo.arrays import whole_number
 from octavo.cache.kv_cache import KVCache, page_format
 from octavo.cache.sparse import Sparse, checked_sparse
+from octavo.distributed import ShardedKVCache
 from octavo.engine.loop import Loop
 from octavo.engine.prefix import Prefix, digest_of
 from octavo.engine.prefixes import PrefixCache
@@ -31,6 +32,7 @@ from octavo.tracing import methods_untraced
 _LEAST_DEFAULT_CAPACITY = 1 << 16
 _DEFAULT_REUSED_BYTES = 1 << 30
 _MOST_SAMPLES = 1024
+GROUP_TIMEOUT = 600  # seconds; one rank may still be loading the model, or compiling, when the others are ready
 
 
 @methods_untraced
@@ -41,6 +43,7 @@ class LLM:
     though the cache is f16 where the weights are quantised.
     `capacity` is the cache's size in tokens: by default the model's context or 65,536, whichever is more.
     `sparse` applies to generated tokens. `reuse` is how many tokens of earlier prompts to keep: 1 GiB's by default.
+    With a torch.distributed `group`, its ranks share the cache, and each must make the same calls from one thread.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class LLM:
         sparse: Sparse | None = None,
         capacity: int | None = None,
         reuse: int | None = None,
+        group: Any = None,
     ) -> None:
         stored = weights_format(weights)
         if kv is not None:
@@ -61,7 +65,8 @@ class LLM:
         config, checkpoint, load_tokenizer = open_model(model)
         self.config, sampled = config, Fingerprinting(checkpoint)
         self.decoder, self.vocabulary = pack_model(config, sampled, stored)
-        self.cache = KVCache(
+        new_cache: Any = KVCache if group is None else partial(ShardedKVCache, group=group, timeout=GROUP_TIMEOUT)
+        self.cache: KVCache = new_cache(
             config.layers,
             config.kv_heads,
             config.head_dim,
@@ -70,13 +75,14 @@ class LLM:
             window=config.windows,
             model_id=sampled.fingerprint(config),
         )
+        self._ranks = self.cache.ranks if isinstance(self.cache, ShardedKVCache) else None
         in_default = max(_DEFAULT_REUSED_BYTES // self.cache.page_nbytes, 1) * self.cache.page_size
         self._prefixes = PrefixCache(self.cache, in_default if reuse is None else reuse)
         self._tokenizer = cache(load_tokenizer)
         self._encoder = Encoder(config, self.cache.capacity, self._tokenizer)
         runner = Runner(self.decoder, self.vocabulary.head, self.cache, self.sparse)
         exact = not (sparse or self.cache.formats.quantised)
-        self._loop = Loop(Scheduler(self._prefixes, runner.last_chunk, exact), runner, self.vocabulary)
+        self._loop = Loop(Scheduler(self._prefixes, runner.last_chunk, exact), runner, self.vocabulary, self._ranks)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -160,6 +166,8 @@ class LLM:
         wanted = whole_number(max_tokens, "max_tokens", 1)
         n, room = whole_number(n, "n", 1, _MOST_SAMPLES), min(self.config.context, self.cache.capacity)
         seed, drawn, leaders = np.random.SeedSequence(sampling.seed).entropy, Counter[int](), []
+        # Ranks with other CPUs or seeds would choose other tokens.
+        agreed = self._ranks.first if self._ranks else int
         for prompt in prompts:
             tokens = self._encoder.whole(prompt) if prefix is None else self._encoder.after(prefix, prompt)
             # The last token to be generated is never run, so it needs no room.
@@ -167,7 +175,7 @@ class LLM:
             for _ in range(n):
                 # Draws follow from the prompt and not from its place, so that other prompts do not change them.
                 generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(mark, drawn[mark])))
-                answer = Answer(sampling, generator, self.tokenizer, self.config.stop_tokens)
+                answer = Answer(sampling, generator, self.tokenizer, self.config.stop_tokens, agreed)
                 # A prefix's pages may have come from a file, so they serve no prompt that did not ask for them.
                 samples.append(Request(tokens, len(tokens), longest, answer, held, shares=prefix is None))
                 drawn[mark] += 1

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from octavo.models.decoder import Vocabulary
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: Vocabulary) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: Vocabulary, ranks: Any) -> None:
+        self._ranks = ranks  # of a sharded cache
         self._scheduler, self._runner, self._vocabulary = scheduler, runner, vocabulary
         self._turn, self._untidy = threading.Lock(), False
         # A queue may be rung from anywhere, even by the garbage collector, which a condition may not.
@@ -94,13 +96,15 @@ class Loop:
 
     def _run(self, batch: Batch) -> None:
         token_ids, wanted, ending, rows = list[int](), list[int](), list[int](), [0]
-        for request, count in batch:
+        for place, (request, count) in enumerate(batch):
             token_ids += request.tokens[request.cached : request.cached + count]
             wanted += range(len(token_ids) - request.logits_wanted(count), len(token_ids))
             rows.append(len(wanted))
             if request.answer and request.cached + count == request.prompt_length:
-                ending.append(request.sequence)
+                ending.append(place)
         sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
+        if self._ranks:
+            self._ranks.note(token_ids)
         embedded = self._vocabulary.embed(np.array(token_ids))
         logits = self._vocabulary.capped(self._runner.forward(sequences, counts, embedded, wanted, ending=ending))
         for (request, count), (start, stop) in zip(batch, pairwise(rows), strict=True):

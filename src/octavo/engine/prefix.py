@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-import weakref
 from typing import Self
 
 import numpy as np
 
-from octavo.cache import saved
+from octavo.engine.held import Held
 from octavo.engine.prefixes import PrefixCache
 from octavo.formats import I32
 
@@ -16,14 +15,6 @@ _TOKENS = "token_ids"
 
 def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-class Held:
-    """A sequence that joins `abandoned` once nothing refers to this, which may be too awkward a moment to free it."""
-
-    def __init__(self, sequence: int, abandoned: list[int]) -> None:
-        self.sequence = sequence
-        weakref.finalize(self, abandoned.append, sequence)
 
 
 class Prefix:
@@ -45,12 +36,11 @@ class Prefix:
     def save(self, path: str | os.PathLike) -> None:
         extras, notes = {_TOKENS: np.array(self._token_ids, I32.dtype)}, {"role": self.role, "digest": self.digest}
         held = self.held_in(self._owner)
-        with self._owner.cache.holding(held.sequence) as tokens:
-            saved.save(path, tokens, self._owner.cache.model_id, extras, notes)
+        self._owner.cache.save_with(held.sequence, path, extras, notes)
 
     def close(self) -> None:
         self._held = None
-        self._owner.make_room(0)
+        self._owner.abandoned.free()
 
     def held_in(self, owner: PrefixCache) -> Held:
         if owner is not self._owner:
@@ -62,14 +52,14 @@ class Prefix:
     @classmethod
     def load(cls, owner: PrefixCache, path: str | os.PathLike, context: int, vocabulary: int) -> Self:
         cache = owner.cache
-        with saved.opened(path, cache.store, cache.model_id, cache.windows) as file:
+        with cache.opened(path) as file:
             token_ids = file.extra(_TOKENS, I32.dtype, (file.length,))
             if token_ids is None:
                 raise file.refusal("has no tokens, as it was saved by a KVCache and not by an LLM")
             if not 0 < file.length <= context or token_ids.min() < 0 or token_ids.max() >= vocabulary:
                 raise file.refusal(f"has {file.length:,} tokens that do not fit this model's context or vocabulary")
-            if cache.free_pages < (pages := cache.pages_to_restore(file)) <= cache.capacity // cache.page_size:
+            if cache.free_pages < cache.pages_to_restore(file) <= cache.capacity // cache.page_size:
                 file.verify()  # before anything is given up for it
-                owner.make_room(pages)
+                owner.make_room(lambda: cache.pages_to_restore(file))
             role, digest = (file.notes.get(name, "") for name in ("role", "digest"))
             return cls(owner, cache.restore(file), token_ids.tolist(), role, digest)

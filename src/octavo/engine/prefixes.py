@@ -4,7 +4,7 @@ import itertools
 import threading
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from octavo.cache.kv_cache import KVCache
 from octavo.cpu.runtime.lock import LOCK
+from octavo.engine.held import Abandoned
 from octavo.formats import I32
 
 
@@ -34,7 +35,7 @@ class PrefixCache:
 
     def __init__(self, cache: KVCache, most_tokens: int) -> None:
         self.cache, self.enabled = cache, most_tokens > 0
-        self.abandoned: list[int] = []  # sequences to free; the garbage collector may add one at any moment
+        self.abandoned = Abandoned(cache)
         self._kept, self._clock, self._changer = list[_Kept](), itertools.count(), 0
         self._page_bytes, self._most_pages = cache.page_size * I32.bytes, most_tokens // cache.page_size
         self._pages = Counter[int]()  # how many of the kept have each
@@ -53,7 +54,7 @@ class PrefixCache:
         """Take over a sequence that starts with these tokens."""
         # The garbage collector may close a stream in the midst of a change.
         if self._changer == threading.get_ident():
-            self.abandoned.append(sequence)
+            self.abandoned.add(sequence)
             return
         with self._changing():
             key = _key(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
@@ -65,20 +66,23 @@ class PrefixCache:
                 self.cache.free(found.sequence)
             elif found and pages * self._page_bytes == len(key):
                 found.used = next(self._clock)
-            self._insert(_Kept(key, sequence, next(self._clock)))
+            self._insert(_Kept(key, sequence, next(self._clock)), pages)
             self._evict(len(self._pages) - self._most_pages, spare_latest=True)
 
-    def make_room(self, pages: int) -> bool:
-        """Whether this many pages are free, once enough have been given up."""
-        with self._changing():
-            self._free_abandoned()
-            self._evict(pages - self.cache.free_pages, spare_latest=False)
-            return pages <= self.cache.free_pages
+    def make_room(self, needed: Callable[[], int]) -> bool:
+        """Whether that many pages are free, once enough have been given up. Giving them up may change the need."""
+        self.abandoned.free()
+        while (lacking := needed() - (free := self.cache.free_pages)) > 0:
+            with self._changing():
+                self._evict(lacking, spare_latest=False)
+            if self.cache.free_pages == free:
+                return needed() <= free
+        return True
 
     def clear(self) -> bool:
         """Whether it had kept anything."""
         with self._changing():
-            self._free_abandoned()
+            self.abandoned.free()
             kept, self._kept, self._pages = self._kept, [], Counter()
             for each in kept:
                 self.cache.free(each.sequence)
@@ -92,10 +96,6 @@ class PrefixCache:
                 yield
             finally:
                 self._changer = 0
-
-    def _free_abandoned(self) -> None:
-        while self.abandoned:
-            self.cache.free(self.abandoned.pop())
 
     def _place(self, key: bytes) -> int:
         return bisect_left(self._kept, key, key=lambda kept: kept.tokens)
@@ -116,9 +116,9 @@ class PrefixCache:
                     most, best = pages, kept
         return most, best
 
-    def _insert(self, kept: _Kept) -> None:
+    def _insert(self, kept: _Kept, known_pages: int) -> None:
         length = len(kept.tokens) // I32.bytes
-        if self._longest_match(kept.tokens)[0] * self.cache.page_size < length >= self.cache.shortest(kept.sequence):
+        if known_pages * self.cache.page_size < length >= self.cache.shortest(kept.sequence):
             self.cache.truncate(kept.sequence, length)
             self._kept.insert(self._place(kept.tokens), kept)
             self._pages.update(self.cache.page_numbers(kept.sequence))
@@ -141,5 +141,5 @@ class PrefixCache:
             cut, free = min(pages, self.cache.unshared_pages(kept.sequence)), self.cache.free_pages
             self._remove(kept)
             kept.tokens = kept.tokens[: len(kept.tokens) - cut * self._page_bytes]
-            self._insert(kept)
+            self._insert(kept, self._longest_match(kept.tokens)[0])
             pages -= self.cache.free_pages - free

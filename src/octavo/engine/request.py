@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from octavo.engine.prefix import Held
+from octavo.engine.held import Held
 from octavo.engine.sampling import Sampling, log_probabilities
 from octavo.errors import ModelError
 from octavo.models.tokenizer import TextStream, Tokenizer
@@ -25,11 +25,17 @@ class Answer:
     """It chooses each next token, and spells the text in `pieces`, none of which a stop string can take back."""
 
     def __init__(
-        self, sampling: Sampling, generator: np.random.Generator, tokenizer: Tokenizer, stop_tokens: frozenset[int]
+        self,
+        sampling: Sampling,
+        generator: np.random.Generator,
+        tokenizer: Tokenizer,
+        stop_tokens: frozenset[int],
+        agreed: Callable[[int], int] = int,
     ) -> None:
+        """`agreed` turns its own choice into the one that every rank takes."""
+        self._agreed = agreed
         self._sampling, self._generator, self._tokenizer = sampling, generator, tokenizer
-        self._stops = tuple(sampling.stop or ())
-        self._stop_tokens = stop_tokens | tokenizer.special_ids(self._stops)  # which never show in the text
+        self._stop_tokens = stop_tokens | tokenizer.special_ids(sampling.stop)  # which never show in the text
         self._text: TextStream | None = None
         self._seen, self._withheld = set[int](), ""
         self.pieces, self.logprobs = list[str](), list[tuple[float, dict[int, float]]]()
@@ -39,7 +45,7 @@ class Answer:
         sampling = self._sampling
         if not self._text:
             self._text, self._seen = TextStream(self._tokenizer, tokens), set(tokens if self._penalises else ())
-        token = sampling.choose(logits, self._seen, self._generator)
+        token = self._agreed(sampling.choose(logits, self._seen, self._generator))
         if sampling.logprobs is not None:
             self.logprobs.append(log_probabilities(logits, token, sampling.logprobs))
         if self._penalises:
@@ -52,7 +58,7 @@ class Answer:
         """Whether the text has met a stop string."""
         assert self._text
         text = self._withheld + self._text.add(token_ids, last)
-        found = [place for stop in self._stops if (place := text.find(stop)) >= 0]
+        found = [place for stop in self._sampling.stop if (place := text.find(stop)) >= 0]
         end = min(found) if found else len(text) if last else self._start_of_possible_stop(text)
         self._withheld = text[end:]
         if end:
@@ -69,8 +75,8 @@ class Answer:
         return self._sampling.repetition_penalty != 1
 
     def _start_of_possible_stop(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
+        for start in range(len(text) if self._sampling.stop else 0):
+            if any(stop.startswith(text[start:]) for stop in self._sampling.stop):
                 return start
         return len(text)
 

@@ -52,13 +52,13 @@ class Runner:
     ) -> np.ndarray:
         """Add tokens [tokens, hidden] to sequences. Returns a row for each of the `wanted`, until the next call.
 
-        `wanted` is in order. `ending` are those of the sequences whose prompts end here.
+        `wanted` is in order. `ending` are the places of the sequences whose prompts end here.
         """
         ending = ending if self._sparse and self._sparse.needs_importance else ()
         if len(embedded) > len(sequences) or ending:
             x, step = Activations(self.decoder.config, len(embedded)), self.cache.extend(sequences, counts)
             x.begin(embedded, step.positions if positions is None else positions)
-            normed = self.decoder.normed(self._read(x, step, wanted, {sequences.index(each): each for each in ending}))
+            normed = self.decoder.normed(self._read(x, step, wanted, {place: sequences[place] for place in ending}))
             return self._head(normed) if self._head else normed
         decode = self._graph_for(len(sequences))
         self.cache.extend(sequences, counts, out=decode.step)

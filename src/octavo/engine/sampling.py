@@ -1,8 +1,9 @@
 """Choosing a token from logits."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Sampling:
     top_p: float = 1
     min_p: float = 0
     seed: int | None = None
-    stop: str | Sequence[str] | None = ()
+    stop: Any = ()  # a text, a list of texts or None, which all become a tuple
     logprobs: int | None = None
 
     def __post_init__(self) -> None:

@@ -48,8 +48,7 @@ class Scheduler:
             self._retire(request)
             request.prefix = None
         self._drop_cancelled()
-        if self._prefixes.abandoned:
-            self._prefixes.make_room(0)
+        self._prefixes.abandoned.free()
 
     def branch(self, request: Request) -> list[Request]:
         """Start the other samples of a prompt that has just been read, on its pages."""
@@ -120,9 +119,7 @@ class Scheduler:
 
     def _has_room(self, batch: Batch) -> bool:
         sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
-        if self._cache.free_pages >= sum(counts) // self._cache.page_size + 2 * len(batch):  # quicker than counting
-            return True
-        return self._prefixes.make_room(self._cache.pages_needed(sequences, counts))
+        return self._prefixes.make_room(lambda: self._cache.pages_needed(sequences, counts))
 
     def _retire(self, request: Request) -> None:
         self.running.remove(request)

@@ -131,14 +131,14 @@ def _send(op: Op, allocated: bool = False) -> None:
 
 
 @contextmanager
-def together(name: str) -> Iterator[None]:
+def together(name: str, allocated: bool = False) -> Iterator[None]:
     """Make the block's ops one, so that none runs until all their arguments have been checked. They need `out=`."""
     enter(recording := Recording())
     try:
         yield
     finally:
         leave()
-    _send(join(name, recording.ops))
+    _send(join(name, recording.ops), allocated)
 
 
 def indices(values: Array | Sequence, name: str, *axes: str, device: str = CPU) -> Any:

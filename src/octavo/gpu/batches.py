@@ -30,6 +30,7 @@ class Table(NamedTuple):
     pages: torch.Tensor | None  # or else sequence `n` has page `n` alone
     rows: torch.Tensor | None = None  # where each sequence's pages start, unless `pages` is [sequences, pages]
     tails: torch.Tensor | None = None  # the address of each sequence's open page, in an int8 cache
+    shards: torch.Tensor | None = None  # a `Shard` for each sequence, if `pages` are only one rank's
 
 
 class DeviceBatch(NamedTuple):

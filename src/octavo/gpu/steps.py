@@ -11,6 +11,7 @@ from octavo.devices import DeviceArray
 from octavo.gpu import sealing
 from octavo.gpu.batches import DeviceBatch, Table, Vectors
 from octavo.gpu.launch import Memo, allocate, upload
+from octavo.scoring import Shard
 
 
 def slots_of(table: np.ndarray, positions: np.ndarray, page_size: int) -> np.ndarray:
@@ -23,7 +24,9 @@ class DeviceStep:
     The table comes last, and only its used part moves. Users get the first three parts, so no kernel relies on those.
     """
 
-    def __init__(self, device: str, page_size: int, quantised: bool, tokens: int, sequences: int, pages: int) -> None:
+    def __init__(
+        self, device: str, page_size: int, quantised: bool, tokens: int, sequences: int, pages: int, sharded: bool
+    ) -> None:
         """It has room for this many new tokens, sequences, and pages in all their tables."""
         self._device, self._page_size, self._quantised, self._pages = device, page_size, quantised, pages
         runs = min(tokens, tokens // page_size + 2 * sequences) * quantised
@@ -33,6 +36,7 @@ class DeviceStep:
             "ends": sequences,
             "slots": tokens,
             "tails": 2 * sequences,
+            "shards": len(Shard._fields) * sequences * sharded,
             "runs": 2 * len(sealing.Run._fields) * runs,
         }
         self._parts, self._header = dict[str, slice](), 0
@@ -42,17 +46,24 @@ class DeviceStep:
         self._adopt(allocate((self._header + pages,), torch.int32, device))
 
     def fill(
-        self, described: Sequence[np.ndarray], tables: Sequence[np.ndarray], tails: Sequence[dict[int, Any]]
+        self,
+        described: Sequence[np.ndarray],
+        written: list,
+        attended: list,
+        tails: Sequence[dict[int, Any]],
     ) -> None:
-        """`described` is a `Step`'s three arrays, unpadded. `tails` has each sequence's open pages, by column."""
+        """`described` is a `Step`'s three arrays, unpadded. Then come the members of its batches, which differ if the
+        cache is sharded, and each sequence's open pages, by column.
+        """
         (positions, lengths, starts), size = described, self._page_size
-        counts, widths = np.diff(starts), -(-lengths // size)
-        rows = np.cumsum(widths) - widths
-        used = [table[:width] for table, width in zip(tables, widths.tolist(), strict=True)]
-        host = np.concatenate([np.zeros(self._header, np.int32), *used])
-        places = slots_of(host[self._header :], positions + np.repeat(rows * size, counts), size)
-        fields = {"positions": positions, "lengths": lengths, "query_starts": starts, "counts": counts}
-        fields |= {"rows": rows, "ends": lengths, "slots": places}
+        counts, (used, rows, table) = np.diff(starts), self._tables(written)
+        places = slots_of(table, positions + np.repeat(rows * size, counts), size)
+        fields: dict[str, Any] = {"positions": positions, "lengths": lengths, "query_starts": starts, "counts": counts}
+        if attended is not written:
+            _, rows, table = self._tables(attended)
+            fields["shards"] = [number for member in attended for number in member.shard or ()]
+        fields |= {"rows": rows, "ends": [member.length for member in attended], "slots": places}
+        host = np.concatenate([np.zeros(self._header, np.int32), table])
         if self._quantised:
             fields |= self._open_pages(lengths.tolist(), starts.tolist(), used, tails)
         host[self._parts["query_starts"]], host[self._parts["slots"]] = starts[-1], -1
@@ -67,6 +78,12 @@ class DeviceStep:
         frozen = copy.copy(self)
         frozen._adopt(self._memory[: self._used].clone())
         return frozen
+
+    def _tables(self, members: list) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """The used part of each, where each starts once they are joined, and all of them joined."""
+        widths = np.array([-(-member.length // self._page_size) for member in members], np.int32)
+        used = [member.table[:width] for member, width in zip(members, widths.tolist(), strict=True)]
+        return used, np.cumsum(widths) - widths, np.concatenate([widths[:0], *used])
 
     def _open_pages(self, lengths: list, starts: list, tables: list, tails: Sequence[dict]) -> dict[str, np.ndarray]:
         size, runs, last = self._page_size, [], []
@@ -86,7 +103,7 @@ class DeviceStep:
     def _adopt(self, memory: torch.Tensor) -> None:
         parts = {name: memory[part] for name, part in self._parts.items()}
         tails = parts["tails"].view(torch.int64) if self._quantised else None
-        table = Table(memory[self._header :], parts["rows"], tails)
+        table = Table(memory[self._header :], parts["rows"], tails, parts["shards"] if len(parts["shards"]) else None)
         self._memory, self.slots, self.memos = memory, parts["slots"], dict[int, Memo]()
         self.runs = parts["runs"].view(torch.int64).view(-1, len(sealing.Run._fields))
         self.batch = DeviceBatch(Vectors(parts["ends"], parts["counts"]), table, max(self._pages, 2))

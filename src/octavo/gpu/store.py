@@ -70,8 +70,8 @@ class DeviceStore:
         """The bytes of one page in every layer."""
         return [tensor[:, number].view(torch.uint8) for tensor in self._tensors]
 
-    def new_step(self, tokens: int, sequences: int, pages: int) -> DeviceStep:
-        return DeviceStep(self.device, self.page_size, self.quantised, tokens, sequences, pages)
+    def new_step(self, tokens: int, sequences: int, pages: int, sharded: bool = False) -> DeviceStep:
+        return DeviceStep(self.device, self.page_size, self.quantised, tokens, sequences, pages, sharded)
 
     def new_tail(self, original: torch.Tensor | None = None) -> torch.Tensor:
         """Room for an open page of an int8 cache."""

@@ -17,9 +17,10 @@ from octavo.arrays import (
     output,
     whole_number,
 )
+from octavo.cpu.attention import merging
 from octavo.cpu.attention.launches import launches
 from octavo.devices import CPU, Operand
-from octavo.execution.dispatch import Backlog, submit
+from octavo.execution.dispatch import Backlog, submit, submit_to_device, together
 from octavo.formats import F32
 from octavo.scoring import UNBOUNDED, Scoring
 
@@ -39,6 +40,7 @@ class Options(NamedTuple):
     out: Array | None = None
     narrow: Callable[[Any, Scoring], Any] | None = None  # from a batch on the CPU to that of its chosen pages
     masses: tuple[Any, int] | None = None  # as the CPU's launches take them
+    shards: Any = None  # of a sharded cache, its `Exchanges`
 
 
 def _window(window: Any, causal: bool) -> tuple[int, int]:
@@ -109,7 +111,7 @@ def attend(
 
     `pages` and `batch` are an `AnyPages` and an `AnyBatch` on the CPU, and a `Layer` and a `Batch` on a GPU.
     """
-    scale, causal, window, softcap, slopes, sinks, mask, offset, return_lse, out, narrow, masses = options
+    scale, causal, window, softcap, slopes, sinks, mask, offset, return_lse, out, narrow, masses, shards = options
     rows, heads, device = queries.shape[:-1], queries.shape[-2], queries.device
     if queries.shape[-1] != pages.key_dim or not heads or heads % pages.heads:
         raise ValueError(
@@ -125,12 +127,46 @@ def attend(
         scoring = _scoring(pages.key_dim, scale, causal, window, softcap, offset, *tables)
     result, returned = output(out, q, (*rows, pages.value_dim), queries, (queries,), (*tables, *kept))
     lse = empty(rows, F32.dtype, device) if return_lse else None
-    if device == CPU:
-        if narrow and scoring.left == UNBOUNDED and scoring.query_offset >= 0:
-            batch = narrow(batch, scoring)
-        submit("attention", launches(queries, result, lse, pages, batch, layer, scoring, masses), backlogs, out is None)
+    if narrow and scoring.left == UNBOUNDED and scoring.query_offset >= 0:
+        batch = narrow(batch, scoring)
+    if shards is None:
+        _submit(queries, result, lse, pages, batch, layer, scoring, masses, backlogs, out is None)
+    else:
+        exchange = shards.of(result.shape)
+        with together("attention", out is None):
+            own = scoring._replace(sinks=None) if exchange.rank else scoring  # a sink counts once
+            _submit(queries, exchange.own_output, exchange.own_lse, pages, batch, layer, own, None, backlogs, False)
+            exchange.submit(layer, scoring)
+            submit_merge(
+                exchange.outputs, exchange.lses, result, empty(rows, F32.dtype, device) if lse is None else lse
+            )
+    return returned if lse is None else (returned, like(q, lse))
+
+
+def _submit(
+    queries: Any,
+    out: Any,
+    lse: Any,
+    pages: Any,
+    batch: Any,
+    layer: int,
+    scoring: Scoring,
+    masses: Any,
+    backlogs: Sequence[Backlog],
+    allocated: bool,
+) -> None:
+    if queries.device == CPU:
+        submit("attention", launches(queries, out, lse, pages, batch, layer, scoring, masses), backlogs, allocated)
     else:
         from octavo.ops import on_gpu
 
-        on_gpu.attend(queries, result, lse, pages, batch, layer, scoring, backlogs, out is None)
-    return returned if lse is None else (returned, like(q, lse))
+        on_gpu.attend(queries, out, lse, pages, batch, layer, scoring, backlogs, allocated)
+
+
+def submit_merge(outputs: Sequence[Any], lses: Sequence[Any], out: Any, lse: Any, allocated: bool = False) -> None:
+    if out.device == CPU:
+        submit("merge_states", merging.launches(outputs, lses, out, lse), allocated=allocated)
+    else:
+        from octavo.gpu.attention.merging import launch
+
+        submit_to_device("merge_states", launch(outputs, lses, out, lse), allocated=allocated)

@@ -9,17 +9,16 @@ import numpy as np
 from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output, whole_number
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
-from octavo.cache.step import Step, batch_of
-from octavo.cpu.attention import merging
+from octavo.cache.step import Step
 from octavo.cpu.rowwise import MAX_COLUMNS
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.runtime.memory import round_up
 from octavo.cpu.simd import GRANULE
 from octavo.devices import CPU
-from octavo.execution.dispatch import refuse_in_capture, submit, submit_to_device
+from octavo.execution.dispatch import refuse_in_capture
 from octavo.formats import F32
 from octavo.ops import results
-from octavo.ops.attending import Options, attend, within_window
+from octavo.ops.attending import Options, attend, submit_merge, within_window
 from octavo.tracing import traced_as_op, untraced
 
 
@@ -52,10 +51,11 @@ def attention(
         narrow = partial(cache.retrieval.narrow, sparse, layer, queries)
     if cache.windows:
         window = within_window(cache.windows[layer], window, query_offset)
-    options = Options(scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset, return_lse, out, narrow)
+    shaping = scale, causal, window, softcap, alibi_slopes, sinks, mask, query_offset
+    options = Options(*shaping, return_lse, out, narrow, None, cache.exchanges)
     cache.backlog.wait_if_eager()
     with LOCK:
-        batch, queries = batch_of(step, cache.identity, cache.tier_of(layer)), _of_step(queries, step)
+        batch, queries = cache.attended_batch(step, layer), _of_step(queries, step)
         if cache.place == CPU:
             return attend(q, queries, cache.store.pages, layer, batch, options, (cache.backlog,))
         from octavo.ops import on_gpu
@@ -78,11 +78,12 @@ def attention_scores(q: Array, cache: KVCache, layer: int, step: Step, *, by: st
     refuse_in_capture("attention_scores")
     queries, bucket_keys = _queries(q, cache), cache.page_size if by == "page" else 1
     cache.require_cpu("attention_scores")
+    cache.require_whole("attention_scores")
     layer = cache.check_layer(layer)
     options["window"] = within_window(cache.window_of(layer), options.get("window"), options.get("query_offset", 0))
     cache.backlog.wait_if_eager()
     with LOCK:
-        batch = batch_of(step, cache.identity, cache.tier_of(layer))
+        batch = cache.attended_batch(step, layer)
         lengths = [member.length for member in batch.members]
         buckets = -(-max(lengths, default=0) // bucket_keys)
         masses = np.zeros((len(lengths), queries.shape[1], round_up(buckets, GRANULE)), np.float32)
@@ -120,10 +121,5 @@ def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array 
         check_shape(logit, "one of lses", shape[:-1])
     result, returned = output(out, outputs[0], shape, parts[0], parts, logits)
     lse = empty(shape[:-1], F32.dtype, device)
-    if device == CPU:
-        submit("merge_states", merging.launches(parts, logits, result, lse), allocated=out is None)
-    else:
-        from octavo.gpu.attention.merging import launch
-
-        submit_to_device("merge_states", launch(parts, logits, result, lse), allocated=out is None)
+    submit_merge(parts, logits, result, lse, out is None)
     return returned, like(outputs[0], lse)

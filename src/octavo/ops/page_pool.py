@@ -85,7 +85,7 @@ class PagePool:
 
     def save(self, path: str | os.PathLike, row: np.ndarray, length: int, extras: Mapping[str, np.ndarray]) -> None:
         """`row` must have been checked."""
-        saved.save(path, self._tokens(row, length), "", extras)
+        saved.save(path, self._tokens(row, length), "", extras, {})
 
     def restore(self, file: saved.SavedFile) -> None:
         """Into the first pages. A bad file changes nothing."""

@@ -27,6 +27,14 @@ def test_threads_obey_a_quota(tmp_path, monkeypatch, membership, files, expected
     assert cores.usable_cpus(tmp_path) == expected
 
 
+@pytest.mark.parametrize(("own", "ranks", "expected"), [(16, 2, 8), (16, 3, 5), (16, 32, 1), (8, 2, 8), (2, 2, 2)])
+def test_torchruns_ranks_split_its_cpus(tmp_path, monkeypatch, own, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16 if process else own), raising=False)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert cores.usable_cpus(tmp_path) == expected
+
+
 def test_the_setting_overrides_the_machine(use_threads):
     use_threads(7)
     assert cores.thread_count() == 7

@@ -13,7 +13,7 @@ import octavo
 from octavo.arrays import like
 from octavo.compat.transformers.cache import OctavoLayer
 from octavo.cpu.runtime.lock import LOCK
-from octavo.engine.prefix import Held
+from octavo.engine.held import Abandoned, Held
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import STEP_TOKENS
 from octavo.execution.dispatch import eagerly
@@ -32,7 +32,7 @@ class Shared:
         capacity = min(2 * memory // (config.layers * config.kv_heads * config.head_dim), _MOST_TOKENS)
         shape = config.layers, config.kv_heads, config.head_dim
         cache = octavo.KVCache(*shape, capacity, dtype, window=config.windows, rewind=_REWIND)
-        self.runner, self.abandoned = Runner(decoder, None, cache, sparse), list[int]()
+        self.runner, self.abandoned = Runner(decoder, None, cache, sparse), Abandoned(cache)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
@@ -91,13 +91,12 @@ class Rows:
     def _run(self, step: list[_Piece], embedded: np.ndarray, positions: np.ndarray, hidden: np.ndarray) -> None:
         runner, tokens = self.shared.runner, embedded.shape[1]
         sequences, counts = [self.held[row].sequence for row, _, _ in step], [stop - start for _, start, stop in step]
-        ending = [each for each, piece in zip(sequences, step, strict=True) if piece.stop == tokens > 1]
+        ending = [place for place, piece in enumerate(step) if piece.stop == tokens > 1]
         where = np.divmod([row * tokens + token for row, start, stop in step for token in range(start, stop)], tokens)
         config, inputs = runner.decoder.config, embedded[where].astype(np.float32)
         inputs *= 1 if config.architecture.is_gemma else config.embedding_scale  # Gemma's have scaled themselves
         with LOCK:
-            while self.shared.abandoned:
-                self.cache.free(self.shared.abandoned.pop())
+            self.shared.abandoned.free()
             hidden[where] = runner.forward(sequences, counts, inputs, [*range(len(inputs))], positions[where], ending)
 
     def fork(self, row: int) -> Held:

@@ -77,22 +77,47 @@ class Piece(Record):
 
 
 @native
+def skips_pages(entry: Entry) -> bool:
+    """If so, keys are numbered as if the pages in its table were the only ones."""
+    return entry.ranks > 1 or not entry.columns.is_null
+
+
+@native
 def original_key(call: Attention, entry: Entry, key: int) -> int:
-    """Where only some pages are attended to, keys are numbered as if there were no others. This undoes that."""
+    if not skips_pages(entry):
+        return key
     size = call.pages.geometry.page_size
-    return key if entry.columns.is_null else entry.columns[key // size] * size + key % size
+    column = key // size if entry.columns.is_null else entry.columns[key // size]
+    return (column * max(entry.ranks, 1) + entry.phase) * size + key % size
 
 
 @native
 def position_of(call: Attention, entry: Entry, row: int) -> int:
-    return entry.length - entry.tokens + row // call.group + call.options.query_offset
+    return entry.whole_length - entry.tokens + row // call.group + call.options.query_offset
+
+
+@native
+def _on_this_rank(call: Attention, entry: Entry, tokens: int) -> int:
+    """Of a sequence's leading tokens."""
+    if entry.ranks <= 1:
+        return tokens
+    size = call.pages.geometry.page_size
+    rounds, rest = divmod(tokens, entry.ranks * size)
+    return rounds * size + min(max(rest - entry.phase * size, 0), size)
+
+
+@native
+def _keys_before(call: Attention, entry: Entry, position: int) -> int:
+    """Counted back from the end, as sparse decode leaves out only pages that come before its queries."""
+    earlier = _on_this_rank(call, entry, min(max(position, 0), entry.whole_length))
+    return max(entry.length - (_on_this_rank(call, entry, entry.whole_length) - earlier), 0)
 
 
 @native
 def visible_keys(call: Attention, entry: Entry, position: int) -> tuple[int, int]:
     """The first key that a query sees and the one after its last. Neither falls as the position rises."""
     first, stop = position - call.options.left, position + call.options.right + 1
-    return min(max(first, 0), entry.length), min(max(stop, 0), entry.length)
+    return _keys_before(call, entry, first), _keys_before(call, entry, stop)
 
 
 @native

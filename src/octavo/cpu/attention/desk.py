@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.cpu.attention.arguments import BLOCK, Attention, Unit, original_key, position_of, visible_keys
+from octavo.cpu.attention.arguments import BLOCK, Attention, Unit, position_of, visible_keys
 from octavo.cpu.attention.softmax import Row
 from octavo.cpu.attention.state import VALUES, clear
 from octavo.cpu.batches import Entry, entry_of
@@ -123,8 +123,6 @@ def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> 
         prefetch_row(call.queries, row.index + TOKENS_AHEAD * heads, geometry.key_dim)
         row.position = position_of(call, entry, in_sequence)
         row.first_key, row.stop_key = visible_keys(call, entry, row.position)
-        if not entry.columns.is_null and entry.length:
-            row.position += original_key(call, entry, entry.length - 1) - (entry.length - 1)
         sloped = not options.slopes.data.is_null
         row.slope = read_number(options.slopes, unit.sequence * heads + head, desk.spare) if sloped else 0.0
         query = desk.queries.after(number * query_floats)

@@ -1,7 +1,7 @@
 """Attention's second launch: each item attends one piece, and the last piece of a unit writes its rows."""
 
 from octavo.cpu.attention import sheets, strides
-from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, spans_of
+from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, skips_pages, spans_of
 from octavo.cpu.attention.desk import BAND_ROWS, TOKENS_AHEAD, Desk, Reader, lay_out, overlay, states_at
 from octavo.cpu.attention.softmax import PREFETCHED_BYTES, Row, bias, hide_outside, weigh
 from octavo.cpu.attention.state import REFERENCE, VALUES, clear, finish, merge, set_logit
@@ -27,7 +27,7 @@ def finish_scores(call: Attention, desk: Desk, row: Row, scores: View) -> None:
     start = desk.band.start
     if call.options.biased:
         entry, stop = Entry.at(desk.entry), min(start + BLOCK, row.stop_key)
-        run = BLOCK if entry.columns.is_null else min(BLOCK, call.pages.geometry.page_size)
+        run = min(BLOCK, call.pages.geometry.page_size) if skips_pages(entry) else BLOCK
         for key in range(start, stop, run):
             original, count = original_key(call, entry, key), min(run, stop - key)
             bias(call.options, row, original, count, entry.start, scores.after(key - start), desk.spare)

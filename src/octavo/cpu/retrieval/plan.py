@@ -28,7 +28,7 @@ def _size_up(job: Retrieval, entry: Entry, search: Search) -> None:
     pages, search.full_pages = (entry.length + size - 1) // size, entry.length // size
     search.window = max(search.full_pages - policy.local_pages, 0)
     if policy.picks < 0:
-        search.window = min(search.window, (entry.length - entry.tokens) // size)
+        search.window = min(search.window, max(entry.length - entry.tokens, 0) // size)
     search.first = min(policy.first_pages, search.window)
     budget, rest = math.ceil(pages * _SHARE_SLACK * policy.share) + policy.pages, search.window - search.first
     search.picks = min(policy.picks if policy.picks >= 0 else max(budget - (pages - rest), 0), rest)
@@ -41,14 +41,14 @@ def _decide(job: Retrieval, entry: Entry, search: Search) -> None:
     """Fill in the sequence's choice, all but its columns."""
     policy = job.policy
     own, source = choice_of(entry, policy.slot), choice_of(entry, policy.source_slot)
-    age = entry.length - source.length
+    age = entry.whole_length - source.length
     known = source.length > 0 and age >= 0 and source.choosers == policy.choosers
     if entry.tokens > policy.most_queries or search.first + search.picks == search.window:
         own.length = own.count = own.window = 0
     elif policy.may_choose and not (known and 0 < age < policy.token_step):
         if age or not known:
             own.turn, own.warm = 1 - own.turn, 1 if known else 0
-        search.fresh, own.length = 1, entry.length
+        search.fresh, own.length = 1, entry.whole_length
         own.count, own.window = search.first + search.picks, search.window
     elif known:
         own.length, own.count, own.window = source.length, source.count, source.window

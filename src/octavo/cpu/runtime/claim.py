@@ -16,6 +16,7 @@ SPIN_NANOSECONDS = 100_000  # longer than Python takes between two ops
 STALL_NANOSECONDS = 1_000_000
 SHUN_OPENMP_NANOSECONDS = 500_000_000
 CLOCK = time.CLOCK_MONOTONIC
+PAUSED = -1  # a status that is no failure
 
 
 class Pool(Record):
@@ -136,6 +137,11 @@ def _share(run: Run, pool: Pool, items: int, threads: int) -> None:
             _wake(pool, worker)
         _claim_items(pool, 0)
     _wait(pool, 0, pool.unfinished, True)
+
+
+@Kernel
+def stop_here(pool: Pool, item: int, scratch: View) -> int:
+    return PAUSED
 
 
 @Kernel

@@ -28,9 +28,21 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return quota
 
 
+def _visible_cpus(process: int) -> int:
+    return len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(visible, cpu_quota(root), MAX_THREADS))
+    cpus = min(_visible_cpus(0), cpu_quota(root), MAX_THREADS)
+    if under_torchrun():
+        # The share is of the launcher's CPUs, as a rank that is bound to one socket has had its share already.
+        shared = min(_visible_cpus(os.getppid()), cpu_quota(root))
+        cpus = min(cpus, max(shared // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+    return math.ceil(cpus)
 
 
 @cache

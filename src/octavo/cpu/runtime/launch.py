@@ -29,7 +29,9 @@ class Launch(NamedTuple):
 
     code: bytes
     arrays: Any  # whatever owns the memory that the arguments point to
-    explain: Callable[[int], Exception] | None  # for a check: the error that a status stands for
+    explain: (
+        Callable[[int], Exception | None] | None
+    )  # for a check: the error that a status stands for; or None to go on
 
 
 def threads_for(work: int) -> int:
@@ -46,6 +48,6 @@ def planned_launch(function: int, arguments: bytes, arrays: Any, extent: int) ->
     return Launch(Header.pack(function, len(arguments), 0, 0, extent) + arguments, arrays, None)
 
 
-def check_launch(function: int, arguments: bytes, arrays: Any, explain: Callable[[int], Exception]) -> Launch:
+def check_launch(function: int, arguments: bytes, arrays: Any, explain: Callable[[int], Exception | None]) -> Launch:
     """One item that looks at values. A status other than 0 stops the list, and raises `explain(status)`."""
     return Launch(Header.pack(function, len(arguments), 1, 1, 0) + arguments, arrays, explain)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.cpu.runtime import claim, openmp
 from octavo.cpu.runtime.cores import thread_count
-from octavo.cpu.runtime.launch import SCRATCH_BYTES, Launch
+from octavo.cpu.runtime.launch import SCRATCH_BYTES, Launch, check_launch
 from octavo.cpu.runtime.lock import LOCK, RETIRED, RUNNING, stop_if_retired
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of, reserve
 
@@ -38,7 +38,7 @@ class Program:
 
 class Failure(NamedTuple):
     number: int  # of the launch
-    error: Exception
+    error: Any
 
 
 class ThreadPool:
@@ -83,11 +83,22 @@ class ThreadPool:
 
     def attempt(self, program: Program) -> Failure | None:
         parallel, team_size = openmp.team(self.threads)
-        run = claim.Run.pack(self._state, program.address, len(program.launches), parallel, team_size, self._serve_once)
-        with RUNNING:
-            stop_if_retired()
-            status = self._run_launches(run, 0, self._failure)
-            return _failure(program, ctypes.c_int64.from_address(self._failure).value, status) if status else None
+        address, launches, first = program.address, program.launches, 0
+        while True:
+            run = claim.Run.pack(self._state, address, len(launches) - first, parallel, team_size, self._serve_once)
+            with RUNNING:
+                stop_if_retired()
+                if not (status := self._run_launches(run, 0, self._failure)):
+                    return None
+                number = first + ctypes.c_int64.from_address(self._failure).value
+                explain = launches[number].explain
+                assert explain, "only checks return a status"
+                if status != claim.PAUSED:
+                    return Failure(number, explain(status))
+            if error := explain(status):  # which may wait for long, so other threads get the pool
+                return Failure(number, error)
+            address += sum(len(launch.code) for launch in launches[first : number + 1])
+            first = number + 1
 
     def halt(self) -> None:
         halted = ctypes.c_int64.from_address(self._halted)
@@ -96,10 +107,17 @@ class ThreadPool:
             halted.value = 0
 
 
-def _failure(program: Program, number: int, status: int) -> Failure:
-    explain = program.launches[number].explain
-    assert explain, "only checks return a status"
-    return Failure(number, explain(status))
+def python_launch(function: Callable[[], None]) -> Launch:
+    """The list pauses here for `function()`, which runs no op. If that raises, it counts as a failed check."""
+
+    def call(_: int) -> Exception | None:
+        try:
+            function()
+        except Exception as error:
+            return error
+        return None
+
+    return check_launch(claim.stop_here.address(), b"", None, call)
 
 
 _pools: list[ThreadPool] = []  # one, once it is needed

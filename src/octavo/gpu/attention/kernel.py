@@ -64,6 +64,17 @@ def _read_queries(queries: Rows, index: tl.tensor, keys: Memory, VARIANT: tl.con
 
 
 @triton.jit
+def _keys_before(
+    position: tl.tensor, start: tl.tensor, length: tl.tensor, ranks: tl.tensor, phase: tl.tensor, VARIANT: tl.constexpr
+) -> tl.tensor:
+    keys = tl.maximum(position, start)
+    if VARIANT.sharded:
+        PAGE: tl.constexpr = VARIANT.body.page_size
+        keys = keys // (ranks * PAGE) * PAGE + tl.minimum(tl.maximum(keys % (ranks * PAGE) - phase * PAGE, 0), PAGE)
+    return tl.minimum(keys, length).to(tl.int32)
+
+
+@triton.jit
 def _find_pages(
     table: Table,
     sequence: tl.tensor,
@@ -186,16 +197,20 @@ def attend(
     row = tl.minimum(first_row + tl.arange(0, VARIANT.rows), rows - 1)
     index, query_head = index_of(plan, sequence, head, row, VARIANT), head * VARIANT.group + row % VARIANT.group
     parts, divisor = _read_queries(queries, index, keys, VARIANT)
-    position = length - rows // VARIANT.group + row // VARIANT.group + query_offset.to(tl.int64)
-    first_key = tl.minimum(tl.maximum(position - left, start), length).to(tl.int32)
-    stop_key = tl.minimum(tl.maximum(position + right + 1, start), length).to(tl.int32)
+    whole_length, ranks, phase = length, 1, 0
+    if VARIANT.sharded:
+        shard = table.shards + 3 * own
+        whole_length, ranks, phase = tl.load(shard), tl.maximum(tl.load(shard + 1), 1), tl.load(shard + 2)
+    position = whole_length - rows // VARIANT.group + row // VARIANT.group + query_offset.to(tl.int64)
+    first_key = _keys_before(position - left, start, length, ranks, phase, VARIANT)
+    stop_key = _keys_before(position + right + 1, start, length, ranks, phase, VARIANT)
     slope, mask_rows, mask_stride = 0.0, 0, 0
     if VARIANT.sloped:
         slope = tl.load(locate(slopes, own * VARIANT.heads * VARIANT.group + query_head)).to(tl.float32)
     if VARIANT.masked:
         mask_rows, mask_stride = locate(mask, index), mask[1]
     row_scale = divisor * (scale * (LOG2_E / VARIANT.unit))
-    tile = Tile(parts, row_scale, first_key, stop_key, position, softcap, slope, mask_rows, mask_stride)
+    tile = Tile(parts, row_scale, first_key, stop_key, position, softcap, slope, mask_rows, mask_stride, ranks, phase)
 
     lowest, highest = tl.min(first_key, 0), tl.max(stop_key, 0)
     share = tl.cdiv(tl.cdiv(highest, KEYS) - lowest // KEYS, pieces) * KEYS

@@ -69,6 +69,7 @@ def _case(queries: DeviceArray, layer: Layer, batch: DeviceBatch, scoring: Scori
         capped=bool(scoring.softcap),
         sloped=scoring.slopes is not None,
         mask_bytes=0 if scoring.mask is None else scoring.mask.dtype.itemsize,
+        sharded=batch.table.shards is not None,
     )
 
 

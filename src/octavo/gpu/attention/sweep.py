@@ -21,6 +21,8 @@ class Tile(NamedTuple):
     slope: tl.tensor
     mask: tl.tensor  # pointers
     mask_stride: tl.tensor
+    ranks: tl.tensor  # in a sharded cache, the keys are those of one page in this many, from column `phase` on
+    phase: tl.tensor
 
 
 class Source(NamedTuple):
@@ -67,6 +69,10 @@ def _places(start: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr) -> tl.tens
 @triton.jit
 def _bias(logits: tl.tensor, tile: Tile, start: tl.tensor, stop: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
     steps = tl.arange(0, logits.shape[1])
+    present = (start + steps < stop)[None, :]
+    if VARIANT.sharded:
+        steps += (start + steps) // VARIANT.body.page_size * (tile.ranks - 1) * VARIANT.body.page_size
+        steps += tile.phase * VARIANT.body.page_size
     if VARIANT.capped:
         x = logits * (1 / tile.softcap)
         # The exponential form of tanh cancels near 0, where the series does not.
@@ -76,8 +82,7 @@ def _bias(logits: tl.tensor, tile: Tile, start: tl.tensor, stop: tl.tensor, VARI
         distance = (tile.position - start).to(tl.float32)[:, None] - steps.to(tl.float32)[None, :]
         logits -= tile.slope[:, None] * tl.abs(distance)
     if VARIANT.masked:
-        keys = start + steps
-        mask = tl.load(tile.mask[:, None] + keys.to(tl.int64)[None, :] * tile.mask_stride, (keys < stop)[None, :], 0)
+        mask = tl.load(tile.mask[:, None] + (start + steps).to(tl.int64)[None, :] * tile.mask_stride, present, 0)
         if tile.mask.dtype.element_ty == tl.int1:
             logits = tl.where(mask, logits, -INFINITY)
         else:

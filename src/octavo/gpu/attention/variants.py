@@ -41,6 +41,7 @@ class Variant(Constants):
     capped: bool
     sloped: bool
     masked: bool
+    sharded: bool
     unit: float  # takes logits to base 2, which they are in already unless they are biased
 
 
@@ -59,6 +60,7 @@ class Case(NamedTuple):
     capped: bool
     sloped: bool
     mask_bytes: int  # of an element; or 0
+    sharded: bool = False
 
 
 class Tiling(NamedTuple):
@@ -150,6 +152,7 @@ def variant_for(case: Case, chip: Chip) -> tuple[Variant, Tiling]:
         capped=case.capped,
         sloped=case.sloped,
         masked=bool(case.mask_bytes),
+        sharded=case.sharded,
         unit=LOG2_E.value if case.biased else 1.0,
     )
     return variant, tiling
