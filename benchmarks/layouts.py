@@ -42,16 +42,19 @@ class CallerPages:
         self.table, self.out = table if page_size else None, np.empty((*self.q.shape[:2], case.value_dim), self.q.dtype)
         octavo.append_tokens(k, v, *pools, self.table, self.lengths, layout, query_lengths=self.lengths)
         self.copies = [list(map(aligned_copy, pools)) for _ in range(case.work.copies)]
+        for copy in self.copies if case.values_in_keys else ():
+            copy[1] = copy[0][..., : case.value_dim]
 
     def direct(self) -> list[Call]:
         rest = self.table, self.lengths, self.layout
-        return [partial(octavo.paged_attention, self.q, *pools, *rest, out=self.out) for pools in self.copies]
+        options = self.case.options | {"out": self.out}
+        return [partial(octavo.paged_attention, self.q, *pools, *rest, **options) for pools in self.copies]
 
     def through_flash_attn(self) -> list[Call]:
-        call = partial(
-            flash_attn.flash_attn_with_kvcache, cache_seqlens=tensor(self.lengths), block_table=tensor(self.table)
-        )
-        return [partial(call, tensor(self.q)[:, None], *map(tensor, pools)) for pools in self.copies]
+        case, q = self.case, tensor(self.q).unflatten(0, (len(self.lengths), -1))
+        options = {"cache_seqlens": tensor(self.lengths), "block_table": tensor(self.table), "causal": True}
+        options |= {"window_size": ((case.window or 0) - 1, -1), "alibi_slopes": case.slopes}
+        return [partial(flash_attn.flash_attn_with_kvcache, q, *map(tensor, pools), **options) for pools in self.copies]
 
     def through_ascend(self) -> list[Call]:
         case, options = self.case, {"scale_value": self.case.dim**-0.5, "out": tensor(self.out)}
@@ -70,7 +73,7 @@ class CallerPages:
         q, table, lengths, longest, out = map(
             tvm_ffi.from_dlpack, (self.q, self.table, self.lengths, self.lengths.max(keepdims=True), self.out)
         )
-        rest = table, lengths, PAGE_SIZE, longest, out
+        rest = table, lengths, self.copies[0][0].shape[3], longest, out
         return [partial(function, q, *map(tvm_ffi.from_dlpack, pools), *rest) for pools in self.copies]
 
 

@@ -89,9 +89,8 @@ def mlp() -> Iterator[dict]:
 
 def quantised() -> Iterator[dict]:
     for stored in QUANTISED:
-        peers = {"ggml": on_ggml} | ({"OpenVINO": on_openvino} if stored.name in ("q8_0", "q4_0") else {})
         for tokens in 1, 30, 512:
-            yield _compare(MlpCase(stored, tokens), peers)
+            yield _compare(MlpCase(stored, tokens), {"ggml": on_ggml, "OpenVINO": on_openvino})
     for stored in _COMMON:
         for tokens in 1, 4, 512:
             yield _compare(MlpCase(stored, tokens, 1024, 2816), {"ggml": on_ggml})

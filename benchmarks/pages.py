@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from interfaces import captured
 from layouts import PAGE_SIZE, CallerPages, through_ktransformers
 from operators import ready_peers
 from peers import on_ggml, on_openvino, on_vllm, tensor
@@ -52,18 +53,12 @@ def adapters() -> Iterator[dict]:
         yield row | {"ktransformers' share of the limit": f"{timing.shares['ktransformers']:.0%}"}
 
 
-def _captured(call: Call) -> Call:
-    with octavo.Graph() as graph:
-        call()
-    return graph.replay
-
-
 def biased() -> Iterator[dict]:
     for stored in F16, BF16:
         case = AttentionCase(stored, (128,), 1, 32, 32, 288, 128, alibi=True)
         own, peers = case.calls(case.work.copies), {"ggml": on_ggml, "OpenVINO": on_openvino}
         contenders = {"KVCache": own, "ascend": CallerPages(case, "NHD", 128).through_ascend()}
-        contenders |= {f"{name}, replayed": list(map(_captured, calls)) for name, calls in contenders.items()}
+        contenders |= {f"{name}, replayed": list(map(captured, calls)) for name, calls in contenders.items()}
         seconds = interleave(case.work, contenders | ready_peers(case, peers, own[0])[0]).seconds
         yield {"Case": f"{stored.name} {case}"} | {f"{name} ms": time * 1e3 for name, time in seconds.items()}
 

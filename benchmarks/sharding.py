@@ -92,7 +92,7 @@ def _alternating(number: int, rounds: int) -> tuple[np.ndarray, np.ndarray]:
 def sharded() -> Iterator[dict]:
     for number, case in enumerate(_CASES):
         (alone, whole), (together, share, collective, sent) = _alternating(number, _ROUNDS if case.queries == 1 else 5)
-        name = f"{case.stored.name} {case}" + f", {case.queries} queries" * (case.queries > 1)
+        name = f"{case.stored.name} {case}"
         row = {"Case": name, "One process ms": alone * 1e3, "Two ranks ms": together * 1e3, "Ratio": together / alone}
         yield row | {"Collective ms": collective * 1e3, "Bytes sent": f"{sent:,.0f}", "Held": f"{share / whole:.0%}"}
     for phase, alone, together in zip(("prompt", "generation"), *_alternating(len(_CASES), 1), strict=True):

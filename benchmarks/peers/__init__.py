@@ -40,5 +40,17 @@ def by_sequence(case: AttentionCase) -> list[list[torch.Tensor]]:
     return [[part.transpose(0, 1).contiguous() for part in sequence] for sequence in parts]
 
 
+def within_window(case: AttentionCase) -> list[tuple]:
+    """`by_sequence`, less the keys before the window, and with an additive mask [queries, keys] if one is needed."""
+    results, masks = [], None if case.mask is None else tensor(case.mask)[:, 0].split(case.queries)
+    for number, (length, (q, k, v)) in enumerate(zip(case.lengths, by_sequence(case), strict=True)):
+        ages = torch.arange(length - case.queries, length)[:, None] - torch.arange(length)
+        seen = (ages >= 0) & (ages < (case.window or length)) & (masks[number][:, :length] if masks else True)
+        kept = slice(-(case.window or length) - case.queries + 1, None)
+        bias = None if seen[:, kept].all() else torch.where(seen[:, kept], 0.0, -torch.inf)
+        results.append((q, k[:, kept].contiguous(), v[:, kept].contiguous(), bias))
+    return results
+
+
 def page_counts(case: AttentionCase, page_size: int) -> list[int]:
     return [-(-length // page_size) for length in case.lengths]

@@ -14,7 +14,7 @@ from octavo.bench.cases import AttentionCase, MlpCase, MoeCase
 from octavo.cpu.runtime.cores import thread_count
 from octavo.formats import GGML_TYPES, INT4, INT8, Format, Quantised
 from octavo.ggml import quantise
-from peers import Variant, by_sequence, tensors
+from peers import Variant, tensors, within_window
 
 LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
 
@@ -22,6 +22,7 @@ _library = ctypes.CDLL(str(LLAMA_CPP / "build/bin/libggml-cpu.so"))
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30, torch.int32: 26}
 _REPACKED = {"q4_0", "q4_k", "iq4_nl", *["q2_k"] * _library.ggml_cpu_has_avx512()}  # on x86
 _FOR_CODES = {INT8: GGML_TYPES[8], INT4: GGML_TYPES[2]}  # Q8_0 and Q4_0
+_MOST_UNFUSED_QUERIES = 256
 _FP32_SUMS = 10  # as llama.cpp asks for
 
 
@@ -89,15 +90,17 @@ class _Graph:
         return result
 
 
-def _alibi(case: AttentionCase, length: int) -> tuple[torch.Tensor, c_float]:
-    """A decode's mask, which ggml multiplies by each head's slope, and the number that it derives the slopes from."""
-    return torch.arange(1 - length, 1).half()[None] * case.alibi, c_float(8 * case.alibi)
+def _mask(case: AttentionCase, length: int, bias: torch.Tensor | None) -> tuple[torch.Tensor, c_float]:
+    """A mask, which ggml multiplies by each head's slope, and the number that it derives the slopes from."""
+    distances = (torch.arange(length) - torch.arange(length - case.queries, length)[:, None]) * case.alibi
+    return (distances + (0 if bias is None else bias)).half(), c_float(8 * case.alibi)
 
 
-def _fused(graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> c_void_p:
-    future = torch.full((case.queries, case.queries), -torch.inf).triu(1).half()
-    distances, max_bias = _alibi(case, k.shape[1])
-    mask = graph.constant(future if case.queries > 1 else distances) if case.queries > 1 or case.alibi else None
+def _fused(
+    graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any
+) -> c_void_p:
+    added, max_bias = _mask(case, k.shape[1], bias)
+    mask = graph.constant(added) if bias is not None or case.alibi else None
     stored = _FOR_CODES.get(case.stored)
     if stored:
         k, v = (torch.from_numpy(quantise(x.numpy(), stored)) for x in (k, v))
@@ -107,32 +110,43 @@ def _fused(graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor,
     return node
 
 
-def _two_products(graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> c_void_p:
-    """Decode with each group's heads as the rows of one product, and the keys padded as its fast path needs."""
+def _two_products(
+    graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any
+) -> c_void_p:
+    """With each group's heads as the rows of one product, and the keys padded as its fast path needs."""
     length, rows = k.shape[1], q.float().view(case.kv_heads, -1, case.dim)
     k, v = (torch.nn.functional.pad(x, (0, 0, 0, -length % 32)) for x in (k, v))
-    distances, max_bias = _alibi(case, length)
-    padding = torch.nn.functional.pad(distances, (0, -length % 32), value=-torch.inf).expand(rows.shape[1], -1)
-    scores, mask = graph.node("mul_mat", graph.constant(k), graph.constant(rows)), graph.constant(padding)
-    weights = graph.node(
-        "soft_max_ext", scores, mask if length % 32 or case.alibi else None, c_float(case.dim**-0.5), max_bias
-    )
+    added, max_bias = _mask(case, length, bias)
+    padded = torch.nn.functional.pad(added, (0, -length % 32), value=-torch.inf).repeat(case.heads // case.kv_heads, 1)
+    scores = graph.node("mul_mat", graph.constant(k), graph.constant(rows))
+    mask = graph.constant(padded) if length % 32 or case.alibi or bias is not None else None
+    weights = graph.node("soft_max_ext", scores, mask, c_float(case.dim**-0.5), max_bias)
     return graph.node("mul_mat", graph.constant(v.transpose(1, 2)), weights)
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    sequences = by_sequence(case)
-    only_fused = case.queries > 1 or case.stored in _FOR_CODES  # as in llama.cpp
-    for name, attend in [("flash", _fused), ("two products", _two_products)][: 1 if only_fused else 2]:
+    sequences, coded, ways = within_window(case), case.stored in _FOR_CODES, {"flash": _fused}
+    if coded and (case.dim % 32 or case.value_dim % 32):
+        return
+    # Slopes follow the KV heads once a group's heads are rows. With long prompts, llama.cpp uses only the first way.
+    if not (coded or case.queries > _MOST_UNFUSED_QUERIES or (case.alibi and case.heads > case.kv_heads)):
+        ways["two products"] = _two_products
+    for name, attend in ways.items():
         graphs = [_Graph() for _ in range(case.work.copies)]
         calls = [graph.finish([attend(graph, case, *sequence) for sequence in sequences]) for graph in graphs]
-        yield Variant(name, calls, partial(graphs[0].result, case.queries * case.heads * case.value_dim))
+
+        def result(graph: _Graph = graphs[0], by_head: bool = attend is _two_products) -> torch.Tensor:
+            numbers = graph.result(case.queries * case.heads * case.value_dim)
+            return numbers.view(len(sequences), case.heads, case.queries, -1).transpose(1, 2) if by_head else numbers
+
+        yield Variant(name, calls, result)
 
 
 def _gated(case: MlpCase | MoeCase, build: Callable[..., c_void_p]) -> Iterator[Variant]:
     """`build` takes a graph, the activations and the three weights."""
     x, *weights = tensors(case)
-    repack, graphs = case.stored.name in _REPACKED, [_Graph() for _ in range(case.work.copies)]
+    repack = case.stored.name in _REPACKED and not (case.hidden % 8 or case.intermediate % 8)
+    graphs = [_Graph() for _ in range(case.work.copies)]
     for graph in graphs:
         graph.store = store = _Graph()
         nodes = [store.constant(weight, case.stored) for weight in weights]

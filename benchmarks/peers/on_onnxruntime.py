@@ -13,6 +13,7 @@ from onnx import helper
 
 from octavo.bench.cases import AttentionCase
 from octavo.cpu.runtime.cores import thread_count
+from octavo.formats import Coded
 from peers import Variant, tensor
 
 _INPUTS = ["q", "k", "v", "past_k", "past_v", "last", "total", *[""] * 5, "k_scale", "v_scale"]
@@ -47,7 +48,10 @@ def _bound(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray],
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    """For one sequence."""
+    if len(case.lengths) > 1 or not isinstance(case.stored, Coded) or case.dim % 8 or case.dim != case.value_dim:
+        return
+    if any(option is not None for option in case.options.values()):
+        return
     [length], bits, (q, k, v) = case.lengths, int(case.stored.bits), case.data()
     inputs = {
         name: np.float32(x[-case.queries :]).reshape(1, case.queries, -1)

@@ -64,7 +64,7 @@ def _attention_request(case: AttentionCase, arithmetic: Format, cached: Format) 
     longest = ops.parameter([], ov.Type.i32)
     # The features that are not in use still take an argument each: a zero, or an empty array.
     zero, ints, floats = np.int32(0), np.zeros(0, np.int32), np.zeros(0, np.float32)
-    before = [np.float32(case.dim**-0.5), zero, case.slopes if case.alibi else floats]
+    before = [np.float32(case.dim**-0.5), np.int32(case.window or 0), case.slopes if case.alibi else floats]
     after = [*[ints] * 3, floats, floats, zero, zero, floats.reshape(0, 0, 0, 0), zero, *[ints] * 4]
     after += [np.zeros(0, np.uint8), ints]
     nodes = [*inputs, *map(ops.constant, before), longest, *map(ops.constant, after)]
@@ -85,9 +85,11 @@ def _feed(request: ov.InferRequest, arithmetic: Format, rows: list[np.ndarray], 
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
+    if case.masked:
+        return
     arithmetic, (q, k, v), ends = _arithmetic(case), case.data(), np.cumsum(case.lengths)
     # It refuses a bf16 cache on a CPU without bf16 instructions.
-    cached = case.stored if isinstance(case.stored, Coded) else BF16 if arithmetic is BF16 else F16
+    cached = case.stored if case.stored not in (F16, BF16) else BF16 if arithmetic is BF16 else F16
     request, pages = _attention_request(case, arithmetic, cached), sum(page_counts(case, _PAGE_SIZE))
 
     def new_pools() -> list[ov.Tensor]:
@@ -124,6 +126,8 @@ def _compressed(blocks: np.ndarray, element: Quantised) -> Any:
 
 
 def mlp(case: MlpCase) -> Iterator[Variant]:
+    if isinstance(case.stored, Quantised) and case.stored.name not in ("q8_0", "q4_0"):
+        return
     (x, gate, up, down), arithmetic, requests = case.data(), _arithmetic(case), []
 
     def linear(rows: Any, weight: np.ndarray) -> Any:

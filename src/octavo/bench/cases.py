@@ -34,6 +34,10 @@ class AttentionCase:
     narrower_values: int = 0  # their size, if it is not `dim`
     alibi: bool = False
     sparse: Sparse | None = None
+    window: int | None = None
+    masked: bool = False  # a tenth of the keys, at random for each query
+    values_in_keys: bool = False
+    page_size: int = SHEET_TOKENS
 
     @property
     def value_dim(self) -> int:
@@ -50,38 +54,59 @@ class AttentionCase:
             np.float32(2) ** (np.arange(1, self.heads + 1, dtype=np.float32) * -8 / self.heads) if self.alibi else None
         )
 
+    @property
+    def mask(self) -> np.ndarray | None:
+        """[tokens, 1, keys]"""
+        shape = len(self.lengths) * self.queries, 1, max(self.lengths)
+        return (np.random.default_rng(1).random(shape) > 0.1) | (np.arange(shape[2]) == 0) if self.masked else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"alibi_slopes": self.slopes, "window": self.window, "mask": self.mask}
+
     def __str__(self) -> str:
         shortest, longest, count = min(self.lengths), max(self.lengths), len(self.lengths)
         keys = f"{longest:,}" if count == 1 else f"{count} of {shortest:,}-{longest:,}"
         heads = f"{self.heads}/{self.kv_heads} x {self.dim}" + f"/{self.value_dim}" * (self.value_dim != self.dim)
-        return f"{'decode' if self.queries == 1 else 'prefill'} {keys}, {heads}{', ALiBi' * self.alibi}"
+        kind = "decode" if self.queries == 1 else "prefill" if self.queries == longest else f"{self.queries} queries on"
+        marks = {"ALiBi": self.alibi, f"window {self.window}": self.window, "mask": self.masked}
+        marks |= {"MLA": self.values_in_keys, f"pages of {self.page_size}": self.page_size != SHEET_TOKENS}
+        return ", ".join([f"{kind} {keys}", heads, *(mark for mark, applies in marks.items() if applies)])
 
     @property
     def work(self) -> Work:
-        keys, unseen = sum(self.lengths), len(self.lengths) * self.queries * (self.queries - 1) // 2
+        lengths, reach = np.array(self.lengths), self.window or max(self.lengths)
+        keys = int(np.minimum(lengths, reach + self.queries - 1).sum())
+        scores = int(np.minimum(lengths[:, None] - np.arange(self.queries), reach).sum())
         formats, width = PageFormat(self.stored, self.stored), self.dim + self.value_dim
-        cached = keys * self.kv_heads * sheet_sizes(self.dim, self.value_dim, SHEET_TOKENS, formats)[0] // SHEET_TOKENS
+        cached = (
+            keys
+            * self.kv_heads
+            * sheet_sizes(self.dim, self.value_dim, SHEET_TOKENS, formats)[self.values_in_keys]
+            // SHEET_TOKENS
+        )
         rows = len(self.lengths) * self.queries * self.heads * width * self.given.bytes
-        return Work(cached + rows, 2 * (keys * self.queries - unseen) * self.heads * width, self.stored)
+        return Work(cached + rows, 2 * scores * self.heads * width, self.stored)
 
     def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """q, k and v as [tokens, heads, dim], with the sequences packed in order."""
         normal = partial(_normal, np.random.default_rng(0), self.given)
         q = normal(len(self.lengths) * self.queries, self.heads, self.dim)
         k, v = (normal(sum(self.lengths), self.kv_heads, size) for size in (self.dim, self.value_dim))
-        return q, k, v
+        return q, k, k[..., : self.value_dim] if self.values_in_keys else v
 
     def calls(self, copies: int, kind: type[KVCache] = KVCache) -> list[Call]:
-        (q, k, v), pages = self.data(), sum(-(-length // SHEET_TOKENS) for length in self.lengths)
-        cache = kind(copies, self.kv_heads, self.dim, pages * SHEET_TOKENS, self.stored.name, value_dim=self.value_dim)
+        (q, k, v), pages = self.data(), sum(-(-length // self.page_size) for length in self.lengths)
+        layout: Any = {"value_dim": self.value_dim, "page_size": self.page_size, "values_in_keys": self.values_in_keys}
+        cache = kind(copies, self.kv_heads, self.dim, pages * self.page_size, self.stored.name, **layout)
         sequences = [cache.new_sequence() for _ in self.lengths]
         old = np.concatenate([np.arange(length) < length - self.queries for length in self.lengths])
         for tokens, counts in (old, np.subtract(self.lengths, self.queries)), (~old, [self.queries] * len(sequences)):
             step, keys, values = cache.extend(sequences, counts), k[tokens], v[tokens]
             for layer in range(copies):
-                cache.write(layer, keys, values, step)
+                cache.write(layer, keys, None if self.values_in_keys else values, step)
         out = np.empty((*q.shape[:2], self.value_dim), q.dtype)
-        options: dict[str, Any] = {"alibi_slopes": self.slopes, "sparse": self.sparse, "out": out}
+        options = self.options | {"sparse": self.sparse, "out": out}
         return [partial(attention, q, cache, layer, step, **options) for layer in range(copies)]
 
 

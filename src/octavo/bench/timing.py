@@ -71,8 +71,11 @@ def _burst(calls: Iterator[Call]) -> float:
     time.sleep(_SETTLING_SECONDS)
     stamps = [time.perf_counter()]
     while stamps[-1] - stamps[0] < _BURST_SECONDS:
-        next(calls)()
+        (call := next(calls))()
         stamps.append(time.perf_counter())
+    if finish := getattr(call, "finish", None):  # it only queues its work
+        finish()
+        return (time.perf_counter() - stamps[0]) / (len(stamps) - 1)
     return float(np.median(np.diff(stamps)))
 
 
