@@ -39,7 +39,7 @@ def queued(call: Call, stream: octavo.Stream) -> Call:
             call()
         stream.synchronize(_QUEUED_CALLS)
 
-    queue.finish = stream.synchronize
+    queue.drain = stream.synchronize
     return queue
 
 

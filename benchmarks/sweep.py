@@ -111,7 +111,12 @@ def _row_op(name: str, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> tuple[p
         return ours, lambda: torch.addcmul(tx * wide[0], torch.cat([-tx[..., half:], tx[..., :half]], -1), wide[1])
     lses = [np.float32(each[..., 0]) for each in (x, y)]
     ours, logits = partial(octavo.merge_states, [x, y], lses, out=out), list(map(tensor, lses))
-    return ours, lambda: torch.lerp(tx, ty, (logits[1] - logits[0]).sigmoid()[..., None].to(tx.dtype), out=tout)
+
+    def merge() -> torch.Tensor:
+        torch.lerp(tx, ty, (logits[1] - logits[0]).sigmoid()[..., None].to(tx.dtype), out=tout)
+        return torch.logaddexp(*logits)
+
+    return ours, merge
 
 
 def sweep_rows(count: int = 12, seed: int = _SEED, peers: dict = _PEERS) -> Iterator[dict]:

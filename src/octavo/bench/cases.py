@@ -9,7 +9,7 @@ import numpy as np
 from octavo.bench.timing import Call, Work
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
-from octavo.cpu.pages import SHEET_TOKENS, PageFormat, sheet_sizes
+from octavo.cpu.pages import SHEET_TOKENS, PageFormat, sheet_sizes, tokens_per_sheet
 from octavo.formats import F16, F32, Coded, Format, Quantised
 from octavo.ggml import take_apart
 from octavo.ops.attention import attention
@@ -79,12 +79,12 @@ class AttentionCase:
         keys = int(np.minimum(lengths, reach + self.queries - 1).sum())
         scores = int(np.minimum(lengths[:, None] - np.arange(self.queries), reach).sum())
         formats, width = PageFormat(self.stored, self.stored), self.dim + self.value_dim
-        cached = (
-            keys
-            * self.kv_heads
-            * sheet_sizes(self.dim, self.value_dim, SHEET_TOKENS, formats)[self.values_in_keys]
-            // SHEET_TOKENS
-        )
+        size = tokens_per_sheet(self.page_size if formats.quantised else SHEET_TOKENS)
+        open_keys = int(np.minimum(lengths % size, reach).sum())  # which a quantised cache holds in floats
+        sheets = [
+            sheet_sizes(self.dim, self.value_dim, size, each)[self.values_in_keys] for each in (formats, formats.open)
+        ]
+        cached = self.kv_heads * ((keys - open_keys) * sheets[0] + open_keys * sheets[1]) // size
         rows = len(self.lengths) * self.queries * self.heads * width * self.given.bytes
         return Work(cached + rows, 2 * scores * self.heads * width, self.stored)
 

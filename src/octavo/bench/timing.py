@@ -73,8 +73,8 @@ def _burst(calls: Iterator[Call]) -> float:
     while stamps[-1] - stamps[0] < _BURST_SECONDS:
         (call := next(calls))()
         stamps.append(time.perf_counter())
-    if finish := getattr(call, "finish", None):  # it only queues its work
-        finish()
+    if drain := getattr(call, "drain", None):  # it only queues its work
+        drain()
         return (time.perf_counter() - stamps[0]) / (len(stamps) - 1)
     return float(np.median(np.diff(stamps)))
 

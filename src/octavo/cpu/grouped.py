@@ -1,7 +1,7 @@
 """The tile product's form for quantised panels: integer dots within each group, and fp32 sums across groups.
 
-A few columns of a stripe are decoded, and then every row passes over them. Whole tiles of rows read them from the
-L1 cache, and the rest from registers. Both sum in the same order, so a row's bits do not depend on the others.
+A few columns of a stripe are decoded, and then every row passes over them: in the L1 cache or, if the rows are too
+few for a tile, in registers. Both sum in the same order, so a row's bits do not depend on the others.
 
 Where groups have integer factors, the left operand has one scale for a whole block of depth, which is summed
 in integers and *settled* into the fp32 sums at its end.
@@ -105,6 +105,11 @@ def _single(stored: Quantised) -> Pass:
 @unrolled
 def _lone(stored: Quantised) -> Pass:
     return replace(_single(stored), lone=True)
+
+
+@unrolled
+def _one_row(shape: Pass) -> Pass:
+    return replace(shape, rows=1)
 
 
 @unrolled
@@ -235,8 +240,11 @@ def _add_rows(
         for column in range(0, PANEL_COLUMNS, shape.columns):
             upcoming, decoded = _prefetch_share(shape, upcoming), _decode(shape, block, stripe, column, spare)
             sums = out.after(column).with_stride(PANEL_COLUMNS)
-            for row in range(0, 1 if shape.lone else rows, shape.rows):
+            whole = 1 if shape.lone else rows - rows % shape.rows
+            for row in range(0, whole, shape.rows):
                 _add_decoded(shape, sums.row(row), stripes.row(row), held, decoded)
+            for row in range(whole, rows if shape.rows > 1 else 0):
+                _add_decoded(_one_row(shape), sums.row(row), stripes.row(row), held, decoded)
 
 
 def _added_groups(stored: Quantised) -> range:
@@ -307,11 +315,11 @@ def multiply_groups(
     The next 64 rows of `out` serve as scratch.
     """
     tiled, single, spare = _tiled(stored), _single(stored), out.row(rows)
-    whole = rows - rows % tiled.rows
-    for row in range(0, whole, _ROWS_TOGETHER):
-        count = min(_ROWS_TOGETHER, whole - row)
-        _add_block(tiled, out.row(row), left.row(row), panel, first, stop, count, upcoming, spare)
-    if whole + 1 == rows:
-        _add_block(_lone(stored), out.row(whole), left.row(whole), panel, first, stop, 1, upcoming, spare)
-    elif whole < rows:
-        _add_block(single, out.row(whole), left.row(whole), panel, first, stop, rows - whole, upcoming, spare)
+    if rows == 1:
+        _add_block(_lone(stored), out, left, panel, first, stop, 1, upcoming, spare)
+    elif rows < tiled.rows:
+        _add_block(single, out, left, panel, first, stop, rows, upcoming, spare)
+    else:
+        for row in range(0, rows, _ROWS_TOGETHER):
+            count = min(_ROWS_TOGETHER, rows - row)
+            _add_block(tiled, out.row(row), left.row(row), panel, first, stop, count, upcoming, spare)

@@ -7,6 +7,14 @@ from octavo.cpu.simd import View, native, unrolled
 from octavo.cpu.simd.emit import target
 
 
+@native
+def _fetch_beyond(upcoming: Any, most: int) -> Any:
+    surplus = max(upcoming.stride - most, 0) & -CACHE_LINE
+    for offset in range(0, surplus, CACHE_LINE):
+        upcoming.after(offset).prefetch()
+    return upcoming.after(surplus).with_stride(upcoming.stride - surplus)
+
+
 @unrolled
 def start_streams(upcoming: View | tuple[View, ...], panel_bytes: Any) -> tuple[View, ...]:
     """A place in each equal part of `upcoming`. Its row is what to fetch while a cache line of the panel is used.
@@ -17,6 +25,7 @@ def start_streams(upcoming: View | tuple[View, ...], panel_bytes: Any) -> tuple[
     if isinstance(upcoming, tuple):
         parts, total = upcoming, upcoming[0].stride * count
     else:
+        upcoming = _fetch_beyond(upcoming, panel_bytes)  # or lines would be skipped
         parts, total = tuple(upcoming.after(upcoming.stride * n // count) for n in range(count)), upcoming.stride
     return tuple(part.with_stride((total * CACHE_LINE + panel_bytes - 1) // panel_bytes) for part in parts)
 

@@ -111,7 +111,7 @@ def multiply(out: View, left: View, panel: Any, rows: int, depth: int, width: in
     """`out[:rows, :width] = left[:rows, :depth] @ panel[:depth, :width]`, or `+=` if `add`.
 
     `left` has the format that the panel's dot asks for, and `width` is whole granules. The first row of
-    the bytes `upcoming`, which is best no longer than the panel, is prefetched evenly over the call.
+    the bytes `upcoming` is prefetched: as much as the call reads, evenly over it, and any more at its start.
     """
     bands, steps = (rows + _most_rows() - 1) // _most_rows(), depth // DEPTH_STEP
     band_bytes = _step_bytes(width, panel.format) * steps

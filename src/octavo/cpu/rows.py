@@ -109,6 +109,13 @@ def prefetch_row(rows: Rows, index: int, count: int) -> None:
 
 
 @native
+def is_plain(rows: Rows, format: int, count: int) -> bool:
+    """Whether `count` columns are whole, contiguous granules of this format, which a kernel can work on in place."""
+    layout = rows.layout
+    return layout.format == format and layout.column_stride == layout.element_bytes and not count % GRANULE
+
+
+@native
 def read_number(rows: Rows, index: int, spare: View) -> float:
     """The first element of a row. `spare` is room for one granule."""
     read_row(rows, index, 0, 1, spare)

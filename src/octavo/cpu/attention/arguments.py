@@ -4,12 +4,13 @@ A *row* is one query head of one token. A *unit* is a run of rows that share a s
 run for several KV heads if their keys are neighbours in memory.
 Keys are taken a *block* at a time and reduced in *spans*. Both are fixed by position, and spans merge left
 to right, so a row's bits do not depend on how the work is shared out. A *piece* is some of a unit's spans.
+A work item is one piece, or a run of small ones, each of which prefetches for the next.
 """
 
 from octavo.cpu.batches import Entry
 from octavo.cpu.pages import SHEET_TOKENS, Pages
 from octavo.cpu.rows import Rows
-from octavo.cpu.simd import Bytes, Floats, Record, native
+from octavo.cpu.simd import Bytes, Floats, Int64s, Record, native
 
 BLOCK = SHEET_TOKENS
 SPAN = 8 * BLOCK
@@ -35,6 +36,7 @@ class Plan(Record):
     extent: Bytes
     units: Bytes
     pieces: Bytes
+    first_pieces: Int64s  # of each item, and then the count of pieces
     spare_pieces: int  # beyond one for each unit
     partials: Floats
     partial_floats: int
@@ -74,6 +76,7 @@ class Piece(Record):
     unit: Bytes
     first_span: int
     stop_span: int
+    work: int
 
 
 @native
@@ -92,8 +95,8 @@ def original_key(call: Attention, entry: Entry, key: int) -> int:
 
 
 @native
-def position_of(call: Attention, entry: Entry, row: int) -> int:
-    return entry.whole_length - entry.tokens + row // call.group + call.options.query_offset
+def position_of(call: Attention, entry: Entry, token: int) -> int:
+    return entry.whole_length - entry.tokens + token + call.options.query_offset
 
 
 @native

@@ -6,7 +6,7 @@ from typing import Any
 
 from octavo.cpu.attention.arguments import BLOCK, Attention, Unit, position_of, visible_keys
 from octavo.cpu.attention.softmax import Row
-from octavo.cpu.attention.state import VALUES, clear
+from octavo.cpu.attention.state import VALUES
 from octavo.cpu.batches import Entry, entry_of
 from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import TILE_ROWS, cell, dot_for
@@ -26,7 +26,7 @@ class Reader:
     begin: Callable[..., None]  # a piece
     open_block: Callable[..., None]  # (start)
     multiply_keys: Callable[..., None]  # (formats, band, queries, scores)
-    upcoming: Callable[..., Any]  # (start): the bytes for the softmax and PV to prefetch
+    upcoming: Callable[..., Any]  # (formats, start): the bytes for the softmax and PV to prefetch
     multiply_values: Callable[..., None]  # (formats, band, weights, sums, upcoming)
 
 
@@ -41,13 +41,21 @@ class Band(Record):
     careful: int  # there is one row, and values that it gives no weight must not touch it
 
 
+class Place(Record):
+    """Where a piece's keys are."""
+
+    entry: Entry  # with one head's table, if heads have their own
+    stored_head: int  # the unit's first
+    start: int  # of its first block
+    stop_key: int
+
+
 class Desk(Record):
     band: Band
     unit: Bytes
-    entry: Bytes
-    own_entry: Entry  # with one head's table, if heads have their own
-    stored_head: int  # the unit's first
-    stop_key: int  # of the piece
+    here: Place
+    following: Place  # that the thread will attend next; or one with no keys
+    is_fetched: int  # whether the last piece has prefetched this one's first block
     # QK prefetches the block's values, and PV the next keys. But a product can fetch no more than its own panel,
     # so if their sizes differ each fetches the next block of its own kind.
     fetches_alike: int
@@ -97,15 +105,51 @@ def _pack_query(formats: PageFormat, query: View, count: int) -> None:
 
 
 @native
-def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> Desk:
-    desk, geometry, options, rows = Desk.at(scratch), call.pages.geometry, call.options, unit.heads * unit.rows
-    entry, query_floats = entry_of(call.batch, unit.sequence), round_up(geometry.key_dim, GRANULE)
-    if entry.head_pages:
-        copy_bytes(desk.own_entry.memory, entry.memory, Entry.size)
-        entry, skipped = desk.own_entry, unit.first_head * entry.head_pages
-        entry.table, entry.columns = entry.table.after(skipped), entry.columns.after(skipped)
-    desk.stored_head = unit.first_head * geometry.heads // call.heads
-    desk.unit, desk.entry, desk.query_stride = unit.memory, entry.memory, query_floats
+def find_place(call: Attention, place: Place, unit: Unit, start: int, stop: int) -> None:
+    """Of the unit's keys from `start`, which starts a block, to `stop`."""
+    entry = place.entry
+    copy_bytes(entry.memory, entry_of(call.batch, unit.sequence).memory, Entry.size)
+    skipped = unit.first_head * entry.head_pages
+    entry.table, entry.columns = entry.table.after(skipped), entry.columns.after(skipped)
+    place.stored_head = unit.first_head * call.pages.geometry.heads // call.heads
+    place.start, place.stop_key = max(start, unit.first_key & -BLOCK), min(stop, unit.stop_key)
+
+
+@native
+def place_after(desk: Desk, position: int) -> tuple[Place, int]:
+    """Where the thread will be a block after this position. At the very end, it is the last key."""
+    following = desk.following
+    if position + BLOCK < desk.here.stop_key or following.stop_key <= following.start:
+        return desk.here, min(position + BLOCK, desk.here.stop_key - 1)
+    return following, min(following.start + position % BLOCK, following.stop_key - 1)
+
+
+@native
+def _lay_out_head(call: Attention, unit: Unit, desk: Desk, formats: PageFormat, kv_head: int) -> None:
+    entry, heads, dim = desk.here.entry, call.heads * call.group, call.pages.geometry.key_dim
+    (token, member), number = divmod(unit.first_row, call.group), kv_head * unit.rows
+    stop, first_head = number + unit.rows, (unit.first_head + kv_head) * call.group
+    while number < stop:
+        position = position_of(call, entry, token)
+        first_key, stop_key = visible_keys(call, entry, position)
+        for head in range(first_head + member, first_head + min(call.group, member + stop - number)):
+            row, query = Row.at(desk.rows)[number], desk.queries.after(number * desk.query_stride)
+            row.index, row.position = (entry.first_token + token) * heads + head, position
+            row.first_key, row.stop_key, row.slope = first_key, stop_key, 0.0
+            if not call.options.slopes.data.is_null:
+                row.slope = read_number(call.options.slopes, unit.sequence * heads + head, desk.spare)
+            prefetch_row(call.queries, row.index + TOKENS_AHEAD * heads, dim)
+            read_row(call.queries, row.index, 0, dim, query)
+            _pack_query(formats, query, desk.query_stride)
+            number += 1
+        token, member = token + 1, 0
+
+
+@native
+def lay_out(call: Attention, unit: Unit, desk: Desk, formats: PageFormat) -> None:
+    """`desk.here` must be the unit's place."""
+    geometry, options, rows, scratch = call.pages.geometry, call.options, unit.heads * unit.rows, desk.memory
+    desk.unit, desk.query_stride = unit.memory, round_up(geometry.key_dim, GRANULE)
     desk.scale = 1.0 if options.biased else options.scale
     desk.fetches_alike = 1 if 2 * call.pages.body.key_bytes != call.pages.body.sheet_bytes else 0
     desk.rows = desk[1].memory
@@ -115,18 +159,5 @@ def lay_out(call: Attention, unit: Unit, scratch: View, formats: PageFormat) -> 
     desk.totals = states_at(call, desk.states).row(rows)
     desk.spare = states_at(call, desk.totals).row(rows)
     desk.rest = desk.spare.after(BLOCK * geometry.value_width).cast(U8)
-    heads = call.heads * call.group
-    for number in range(rows):
-        row, in_sequence = Row.at(desk.rows)[number], unit.first_row + number % unit.rows
-        head = (unit.first_head + number // unit.rows) * call.group + in_sequence % call.group
-        row.index = (entry.first_token + in_sequence // call.group) * heads + head
-        prefetch_row(call.queries, row.index + TOKENS_AHEAD * heads, geometry.key_dim)
-        row.position = position_of(call, entry, in_sequence)
-        row.first_key, row.stop_key = visible_keys(call, entry, row.position)
-        sloped = not options.slopes.data.is_null
-        row.slope = read_number(options.slopes, unit.sequence * heads + head, desk.spare) if sloped else 0.0
-        query = desk.queries.after(number * query_floats)
-        read_row(call.queries, row.index, 0, geometry.key_dim, query)
-        _pack_query(formats, query, query_floats)
-        clear(states_at(call, desk.totals).row(number))
-    return desk
+    for head in range(unit.heads):
+        _lay_out_head(call, unit, desk, formats, head)

@@ -1,11 +1,20 @@
-"""Attention's second launch: each item attends one piece, and the last piece of a unit writes its rows."""
+"""Attention's second launch: each item attends its pieces, and the last piece of a unit writes its rows."""
 
 from octavo.cpu.attention import sheets, strides
 from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, skips_pages, spans_of
-from octavo.cpu.attention.desk import BAND_ROWS, TOKENS_AHEAD, Desk, Reader, lay_out, overlay, states_at
+from octavo.cpu.attention.desk import (
+    BAND_ROWS,
+    TOKENS_AHEAD,
+    Desk,
+    Place,
+    Reader,
+    find_place,
+    lay_out,
+    overlay,
+    states_at,
+)
 from octavo.cpu.attention.softmax import PREFETCHED_BYTES, Row, bias, hide_outside, weigh
-from octavo.cpu.attention.state import REFERENCE, VALUES, clear, finish, merge, set_logit
-from octavo.cpu.batches import Entry
+from octavo.cpu.attention.state import LOWEST, REFERENCE, VALUES, clear, finish, merge, set_logit
 from octavo.cpu.pages import PageFormat
 from octavo.cpu.product import dot_for
 from octavo.cpu.rows import prefetch_row, read_number
@@ -26,7 +35,7 @@ def finish_scores(call: Attention, desk: Desk, row: Row, scores: View) -> None:
     """Bias and mask a row's scores for the block in hand."""
     start = desk.band.start
     if call.options.biased:
-        entry, stop = Entry.at(desk.entry), min(start + BLOCK, row.stop_key)
+        entry, stop = desk.here.entry, min(start + BLOCK, row.stop_key)
         run = min(BLOCK, call.pages.geometry.page_size) if skips_pages(entry) else BLOCK
         for key in range(start, stop, run):
             original, count = original_key(call, entry, key), min(run, stop - key)
@@ -39,7 +48,7 @@ def finish_scores(call: Attention, desk: Desk, row: Row, scores: View) -> None:
 def _add_values(formats: PageFormat, call: Attention, desk: Desk, rows: Row, scores: View, states: View) -> None:
     """From the scores of the head in hand to its states."""
     start, count, reader = desk.band.start, desk.band.rows, reader_of(formats)
-    weights, ahead = overlay(scores, BLOCK, formats.values), reader.upcoming(call, desk, start)
+    weights, ahead = overlay(scores, BLOCK, formats.values), reader.upcoming(call, desk, formats, start)
     fetched = min(count * PREFETCHED_BYTES, ahead.stride // 2)
     for number in range(count):
         finish_scores(call, desk, rows[number], scores.row(number))
@@ -85,7 +94,7 @@ def _attend_span(
     head, band, last_row = first_row // head_rows, desk.band, min(stop_row, first_row + head_rows)
     band.heads, band.careful = 1 if careful else Unit.at(desk.unit).heads, 1 if careful else 0
     low, high = first_row, first_row  # the first head's rows that see the block
-    for start in range(span * SPAN, min((span + 1) * SPAN, desk.stop_key), BLOCK):
+    for start in range(span * SPAN, min((span + 1) * SPAN, desk.here.stop_key), BLOCK):
         while low < last_row and rows[low].stop_key <= start:
             low += 1
         while high < last_row and rows[high].first_key < start + BLOCK:
@@ -96,7 +105,7 @@ def _attend_span(
             reader_of(formats).open_block(call, desk, start)
             _attend_band(formats, call, desk, first, states)
     for number in range(first_row, stop_row):
-        states[number, REFERENCE] *= desk.scale
+        states[number, REFERENCE] = max(states[number, REFERENCE] * desk.scale, LOWEST)
 
 
 @native
@@ -127,27 +136,44 @@ def _finish_rows(call: Attention, desk: Desk, rows: int) -> None:
         finish(total, call.out, call.lse, index, geometry.value_dim)
 
 
-@Kernel
-def attend(call: Attention, item: int, scratch: View, formats: PageFormat) -> None:
-    piece = Piece.at(call.plan.pieces)[item]
+@native
+def _attend_piece(call: Attention, desk: Desk, formats: PageFormat, piece: Piece) -> None:
     unit = Unit.at(piece.unit)
-    desk, rows = lay_out(call, unit, scratch, formats), unit.heads * unit.rows
-    desk.stop_key = min(unit.stop_key, piece.stop_span * SPAN)
+    lay_out(call, unit, desk, formats)
     reader_of(formats).begin(call, desk)
-    totals = states_at(call, desk.totals)
-    partials = states_at(call, unit.partials)
+    totals, partials, rows = states_at(call, desk.totals), states_at(call, unit.partials), unit.heads * unit.rows
     first_span, stop_span = spans_of(unit)
     for span in range(piece.first_span, piece.stop_span):
-        states = states_at(call, desk.states) if unit.pieces == 1 else partials.row((span - first_span) * rows)
+        if unit.pieces > 1:
+            states = partials.row((span - first_span) * rows)
+        else:
+            states = states_at(call, desk.states) if span > first_span else totals
         _attend_span(call, desk, formats, span, 0, rows, states, False)
         for number in range(rows):
             if _has_spoilt_values(states.row(number)):
                 _attend_span(call, desk, formats, span, number, number + 1, states, True)
-        if unit.pieces == 1:
+        if unit.pieces == 1 and span > first_span:
             _merge_rows(totals, states, rows)
-    if unit.pieces > 1:
-        if atomic_add(unit.field("finished_pieces"), 1) < unit.pieces - 1:
-            return
-        for span in range(stop_span - first_span):
-            _merge_rows(totals, partials.row(span * rows), rows)
+    if unit.pieces > 1 and atomic_add(unit.field("finished_pieces"), 1) < unit.pieces - 1:
+        return
+    for number in range(rows if unit.pieces > 1 or stop_span <= first_span else 0):
+        clear(totals.row(number))
+    for span in range(stop_span - first_span if unit.pieces > 1 else 0):
+        _merge_rows(totals, partials.row(span * rows), rows)
     _finish_rows(call, desk, rows)
+
+
+@native
+def _find_piece(call: Attention, place: Place, piece: Piece) -> None:
+    find_place(call, place, Unit.at(piece.unit), piece.first_span * SPAN, piece.stop_span * SPAN)
+
+
+@Kernel
+def attend(call: Attention, item: int, scratch: View, formats: PageFormat) -> None:
+    desk, pieces, stop = Desk.at(scratch), Piece.at(call.plan.pieces), call.plan.first_pieces[item + 1]
+    for number in range(call.plan.first_pieces[item], stop):
+        desk.is_fetched, desk.following.stop_key, desk.following.start = number - call.plan.first_pieces[item], 0, 0
+        _find_piece(call, desk.here, pieces[number])
+        if number + 1 < stop:
+            _find_piece(call, desk.following, pieces[number + 1])
+        _attend_piece(call, desk, formats, pieces[number])

@@ -16,7 +16,7 @@ from octavo.cpu.rows import NO_ROWS, rows_of
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, check_launch, planned_launch
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of, round_up, workspace
-from octavo.formats import F32
+from octavo.formats import F32, I64
 from octavo.scoring import Scoring
 
 _PARTIAL_BYTES = 64 << 20  # units are not split beyond this, so memory never grows with queries times keys
@@ -40,13 +40,14 @@ _pack_numbers: Any = lru_cache(maxsize=64)(_pack_options)
 
 
 @lru_cache(maxsize=256)
-def _plan_offsets(rows: int, heads_of_sequences: int, threads: int) -> tuple[int, int, int]:
-    """The rows in a unit, and where the pieces and the partial states start in the workspace."""
+def _plan_offsets(rows: int, heads_of_sequences: int, threads: int) -> tuple[int, int, int, int]:
+    """The rows in a unit, and where the pieces, the items and the partial states start in the workspace."""
     unit_rows = BAND_ROWS * max(1, min(MOST_UNIT_ROWS, rows // (4 * threads)) // BAND_ROWS)
     units = rows // unit_rows + heads_of_sequences
     pieces_at = CACHE_LINE + units * Unit.size
     pieces = units + _SPARE_PIECES_PER_THREAD * threads
-    return unit_rows, pieces_at, round_up(pieces_at + pieces * Piece.size, CACHE_LINE)
+    items_at = pieces_at + pieces * Piece.size
+    return unit_rows, pieces_at, items_at, round_up(items_at + (pieces + 1) * I64.bytes, CACHE_LINE)
 
 
 def launches(
@@ -62,13 +63,14 @@ def launches(
     """`masses` is an array for the sums of the softmax's weights, and how many keys share each."""
     heads, rows, threads = queries.shape[-2], queries.size // pages.key_dim, thread_count()
     unit_heads = max(pages.heads, batch.choosers)
-    unit_rows, pieces_at, partials_at = _plan_offsets(rows, batch.most_sequences * unit_heads, threads)
+    unit_rows, pieces_at, items_at, partials_at = _plan_offsets(rows, batch.most_sequences * unit_heads, threads)
     space = workspace(partials_at + _PARTIAL_BYTES)
     start = space.address
     plan = Plan.pack(
         start,
         start + CACHE_LINE,
         start + pieces_at,
+        start + items_at,
         _SPARE_PIECES_PER_THREAD * threads,
         start + partials_at,
         _PARTIAL_BYTES // F32.bytes,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Unit
-from octavo.cpu.attention.desk import BAND_ROWS, Desk, lay_out, overlay
+from octavo.cpu.attention.desk import BAND_ROWS, Desk, find_place, lay_out, overlay
 from octavo.cpu.attention.kernel import finish_scores, reader_of
 from octavo.cpu.attention.softmax import Row
 from octavo.cpu.attention.state import NEGATIVE_INFINITY
@@ -44,13 +44,16 @@ def sum_masses(job: Masses, item: int, scratch: View, formats: PageFormat) -> No
     entry, query_heads = entry_of(call.batch, unit.sequence), call.heads * call.group
     for first_row in range(0, entry.tokens * call.group if part * job.part_keys < entry.length else 0, BAND_ROWS):
         unit.first_row, unit.rows = first_row, min(BAND_ROWS, entry.tokens * call.group - first_row)
-        desk = lay_out(call, unit, scratch.after(2 * CACHE_LINE), formats)
+        unit.first_key, unit.stop_key, desk = 0, entry.length, Desk.at(scratch.after(2 * CACHE_LINE))
+        desk.is_fetched = desk.following.stop_key = desk.following.start = 0
+        find_place(call, desk.here, unit, part * job.part_keys, (part + 1) * job.part_keys)
+        lay_out(call, unit, desk, formats)
         rows, band, scores = Row.at(desk.rows), desk.band, desk.scores.with_stride(BLOCK)
-        desk.stop_key = min(rows[unit.rows - 1].stop_key, (part + 1) * job.part_keys)
+        stop_key = desk.here.stop_key = min(rows[unit.rows - 1].stop_key, desk.here.stop_key)
         band.heads, band.head, band.rows, band.careful = 1, 0, unit.rows, 0
         reader_of(formats).begin(call, desk)
-        for start in range(max(part * job.part_keys, rows[0].first_key & -BLOCK), desk.stop_key, BLOCK):
-            band.start, band.stop = start, min(start + BLOCK, desk.stop_key)
+        for start in range(max(part * job.part_keys, rows[0].first_key & -BLOCK), stop_key, BLOCK):
+            band.start, band.stop = start, min(start + BLOCK, stop_key)
             reader_of(formats).open_block(call, desk, start)
             queries = overlay(desk.queries, desk.query_stride, formats.keys)
             reader_of(formats).multiply_keys(call, desk, formats, band, queries, scores)

@@ -6,6 +6,7 @@ from octavo.cpu.attention.arguments import (
     SPAN,
     Attention,
     Piece,
+    Plan,
     Unit,
     position_of,
     spans_of,
@@ -20,13 +21,15 @@ from octavo.cpu.simd import View, native
 from octavo.formats import F32
 
 _READING_COST = 2  # of a key, in rows
+_ROW_COST = 32  # of setting it out and finishing it, in keys
+_ITEM_WORK = 4 << 20  # small pieces are joined up to this
 _MOST_BYTES_AHEAD = 512 << 10  # one block of keys, which is prefetched whole
 
 
 @native
 def _work(call: Attention, unit: Unit) -> int:
     geometry = call.pages.geometry
-    keys = (unit.stop_key - unit.first_key) * unit.heads
+    keys = (unit.stop_key - unit.first_key + _ROW_COST) * unit.heads
     return keys * (unit.rows + _READING_COST) * (geometry.key_dim + geometry.value_dim)
 
 
@@ -68,8 +71,8 @@ def _list_units(call: Attention) -> int:
                 unit, stop_row = Unit.at(call.plan.units)[count], min(first_row + unit_rows, rows)
                 unit.sequence, unit.first_head, unit.heads = sequence, head, min(unit_heads, heads - head)
                 unit.first_row, unit.rows = first_row, stop_row - first_row
-                unit.first_key = visible_keys(call, entry, position_of(call, entry, first_row))[0]
-                unit.stop_key = visible_keys(call, entry, position_of(call, entry, stop_row - 1))[1]
+                unit.first_key = visible_keys(call, entry, position_of(call, entry, first_row // call.group))[0]
+                unit.stop_key = visible_keys(call, entry, position_of(call, entry, (stop_row - 1) // call.group))[1]
                 count += 1
     return count
 
@@ -92,11 +95,26 @@ def _cut_pieces(call: Attention, units: int, remaining: int, threads: int) -> in
                 taken = min(taken, 1 + still_to_do // (2 * threads * span_work))
             piece = Piece.at(plan.pieces)[count]
             piece.unit, piece.first_span, piece.stop_span = unit.memory, span, span + taken
+            piece.work = work * taken // spans if spans > 1 else work
             span, count = span + taken, count + 1
         unit.pieces, unit.finished_pieces, unit.partials = count - first_piece, 0, plan.partials.after(floats_used)
         floats_used += floats if unit.pieces > 1 else 0
         remaining -= work
     return count
+
+
+@native
+def _join_pieces(plan: Plan, pieces: int, remaining: int, threads: int) -> int:
+    """Into items, which also shrink towards the end."""
+    items, room = 0, 0
+    for number in range(pieces):
+        work = Piece.at(plan.pieces)[number].work
+        if work > room or not number:
+            plan.first_pieces[items] = number
+            items, room = items + 1, min(_ITEM_WORK, remaining // (4 * threads))
+        room, remaining = room - work, remaining - work
+    plan.first_pieces[items] = pieces
+    return items
 
 
 @native
@@ -119,5 +137,5 @@ def plan_attention(call: Attention, item: int, scratch: View) -> int:
         work += _work(call, Unit.at(call.plan.units)[number])
     extent = Extent.at(call.plan.extent)
     extent.threads = min(call.plan.threads, 1 + work // WORK_PER_THREAD)
-    extent.items = _cut_pieces(call, units, work, extent.threads)
+    extent.items = _join_pieces(call.plan, _cut_pieces(call, units, work, extent.threads), work, extent.threads)
     return 0

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from octavo.cpu.attention.arguments import BLOCK, Attention
-from octavo.cpu.attention.desk import Band, Desk, Reader, round_up, without_hidden_tokens
-from octavo.cpu.batches import Entry
-from octavo.cpu.pages import PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
+from octavo.cpu.attention.arguments import Attention
+from octavo.cpu.attention.desk import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
+from octavo.cpu.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
 from octavo.cpu.product import DEPTH_STEP, multiply
 from octavo.cpu.rounding import round_left
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
@@ -18,13 +17,25 @@ def _begin(call: Attention, desk: Desk) -> None:
 
 
 @native
-def _sheet(call: Attention, desk: Desk, position: int) -> tuple[int, View]:
-    return find_sheet(call.pages, Entry.at(desk.entry), call.layer, desk.stored_head, position)
+def _sheet(call: Attention, place: Place, position: int) -> tuple[int, View]:
+    return find_sheet(call.pages, place.entry, call.layer, place.stored_head, position)
 
 
 @native
-def _next_sheet(call: Attention, desk: Desk, position: int) -> tuple[int, View]:
-    return _sheet(call, desk, min(position + BLOCK, desk.stop_key - 1))
+def _panel_to_fetch(formats: PageFormat, call: Attention, place: Place, position: int, of_values: bool) -> View:
+    kind, sheet = _sheet(call, place, position)
+    if not of_values:
+        return key_bytes(call.pages, kind, sheet)
+    values, size = value_bytes(call.pages, kind, sheet), call.pages.geometry.sheet_tokens
+    tokens = round_up(place.stop_key - (position & -size), DEPTH_STEP)
+    if tokens >= size or (kind == BODY and _has_coded_values(formats)):
+        return values
+    return values.with_stride(values.stride * tokens // size)  # floats lie token after token
+
+
+@unrolled
+def _has_coded_values(formats: PageFormat) -> bool:
+    return isinstance(formats.values, Coded)
 
 
 @native
@@ -45,22 +56,20 @@ def _score_sheet(
 
 @native
 def _multiply_keys(call: Attention, desk: Desk, formats: PageFormat, band: Band, queries: View, scores: View) -> None:
-    pages, geometry = call.pages, call.pages.geometry
+    geometry = call.pages.geometry
     for position in range(band.start, band.stop, geometry.sheet_tokens):
-        kind, sheet = _sheet(call, desk, position)
-        upcoming = value_bytes(pages, kind, sheet)
-        if desk.fetches_alike:
-            next_kind, next_sheet = _next_sheet(call, desk, position)
-            upcoming = key_bytes(pages, next_kind, next_sheet)
+        kind, sheet = _sheet(call, desk.here, position)
+        place, later = place_after(desk, position) if desk.fetches_alike else (desk.here, position)
+        upcoming = _panel_to_fetch(formats, call, place, later, not desk.fetches_alike)
         width = round_up(min(geometry.sheet_tokens, band.stop - position), GRANULE)
         own = scores.after(position - band.start)
         switch(kind, formats.kinds, _score_sheet, call, desk, sheet, queries, own, width, upcoming)
 
 
 @native
-def _upcoming(call: Attention, desk: Desk, position: int) -> View:
-    kind, sheet = _next_sheet(call, desk, position)
-    return value_bytes(call.pages, kind, sheet) if desk.fetches_alike else key_bytes(call.pages, kind, sheet)
+def _upcoming(call: Attention, desk: Desk, formats: PageFormat, position: int) -> View:
+    place, later = place_after(desk, position)
+    return _panel_to_fetch(formats, call, place, later, desk.fetches_alike != 0)
 
 
 @native
@@ -86,7 +95,7 @@ def _add_codes(
 
 @unrolled
 def _add_sheet(formats: PageFormat, call: Attention, desk: Desk, kind: Any, sheet: View, *rest: Any) -> None:
-    add = _add_codes if isinstance(formats.values, Coded) else _add_floats
+    add = _add_codes if _has_coded_values(formats) else _add_floats
     add(call, desk, value_panel(call.pages, formats, kind, sheet), *rest)
 
 
@@ -96,9 +105,9 @@ def _multiply_values(
 ) -> None:
     size = call.pages.geometry.sheet_tokens
     for position in range(band.start, band.stop, size):
-        kind, sheet = _sheet(call, desk, position)
+        kind, sheet = _sheet(call, desk.here, position)
         if position > band.start:
-            upcoming = _upcoming(call, desk, position)
+            upcoming = _upcoming(call, desk, formats, position)
         left, tokens = weights.after(position - band.start), min(size, band.stop - position)
         switch(kind, formats.kinds, _add_sheet, call, desk, kind, sheet, left, sums, tokens, upcoming)
 

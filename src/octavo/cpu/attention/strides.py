@@ -9,8 +9,7 @@ from typing import Any
 
 from octavo.cpu.along import COLUMN_OVERRUN, PARTIAL_FLOATS
 from octavo.cpu.attention.arguments import BLOCK, Attention, Unit
-from octavo.cpu.attention.desk import Band, Desk, Reader, round_up, without_hidden_tokens
-from octavo.cpu.batches import Entry
+from octavo.cpu.attention.desk import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
 from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SUMMED_RUNS, pack, piece_length
 from octavo.cpu.pages import PageFormat, Strided, key_panel, value_panel
 from octavo.cpu.product import DEPTH_STEP, TILE_ROWS, multiply
@@ -30,6 +29,7 @@ class Side(Record):
     tokens: Int64s
     dims: Int64s
     upcoming: Int64s  # a table for `runs`, of the next tokens that are needed
+    upcoming_tokens: int
     row_bytes: int
     run_bytes: int  # of one token, over the unit's heads
 
@@ -69,13 +69,16 @@ def _begin(call: Attention, desk: Desk) -> None:
 
 @outlined
 def _list_tokens(
-    call: Attention, desk: Desk, source: Strided, start: int, stride: int, drift: int, table: View
-) -> None:
-    """The addresses of a block's tokens, less `drift` for each token before. The piece's last token pads them."""
-    entry, spacing, page_size = Entry.at(desk.entry), source.spacing, call.pages.geometry.page_size
+    call: Attention, where: Place, source: Strided, start: int, stride: int, drift: int, table: View
+) -> int:
+    """The addresses of a block's tokens, less `drift` for each token before. The piece's last token pads them.
+
+    Returns their count.
+    """
+    entry, spacing, page_size = where.entry, source.spacing, call.pages.geometry.page_size
     origin = source.data.address + call.layer * spacing.layer_stride
-    origin += desk.stored_head * spacing.head_stride
-    count, done, steps = min(BLOCK, desk.stop_key - start), 0, iota(GRANULE).to_offsets() * (stride - drift)
+    origin += where.stored_head * spacing.head_stride
+    count, done, steps = min(BLOCK, where.stop_key - start), 0, iota(GRANULE).to_offsets() * (stride - drift)
     column, place = (entry.start + start) // page_size, (entry.start + start) % page_size
     while done < count:
         first = origin + entry.table[column] * spacing.page_stride + (place - done) * stride
@@ -88,48 +91,50 @@ def _list_tokens(
     last = table[count - 1]
     for token in range(count, BLOCK + COLUMN_OVERRUN, GRANULE):
         table.after(token).store(steps * 0 + last)
+    return count
 
 
 @native
-def _locate(call: Attention, desk: Desk, side: Side, source: Strided, start: int, ahead: int) -> None:
-    stride = source.spacing.token_stride
-    _list_tokens(call, desk, source, start, stride, 0, side.tokens)
-    # However a page arranges its tokens and heads, its bytes are fetched from first to last.
-    _list_tokens(call, desk, source, ahead, max(stride, side.run_bytes), side.run_bytes, side.upcoming)
+def _list_upcoming(call: Attention, side: Side, source: Strided, where: Place, start: int) -> None:
+    """However a page arranges its tokens and heads, its bytes are fetched from first to last."""
+    stride = max(source.spacing.token_stride, side.run_bytes)
+    side.upcoming_tokens = _list_tokens(call, where, source, start, stride, side.run_bytes, side.upcoming)
 
 
 @native
 def _fetch_now(call: Attention, desk: Desk, side: Side, source: Strided, start: int) -> None:
-    _locate(call, desk, side, source, start, start)
-    for offset in range(0, min(BLOCK, desk.stop_key - start) * side.run_bytes, CACHE_LINE):
+    _list_upcoming(call, side, source, desk.here, start)
+    for offset in range(0, side.upcoming_tokens * side.run_bytes, CACHE_LINE):
         runs(side.upcoming, side.run_bytes).after(offset).prefetch()
 
 
 @native
 def _open_block(call: Attention, desk: Desk, start: int) -> None:
-    stage = Stage.at(desk.rest)
-    if stage.located < 0:  # nothing has fetched a piece's first block
-        _fetch_now(call, desk, stage.keys, call.pages.keys, start)
+    stage, keys, values = Stage.at(desk.rest), call.pages.keys, call.pages.values
+    if stage.located < 0 and not desk.is_fetched:
+        _fetch_now(call, desk, stage.keys, keys, start)
         if desk.fetches_alike:
-            _fetch_now(call, desk, stage.values, call.pages.values, start)
+            _fetch_now(call, desk, stage.values, values, start)
     if stage.located != start:
-        stage.located = start
-        ahead = min(start + BLOCK, desk.stop_key - 1)
-        _locate(call, desk, stage.keys, call.pages.keys, start, ahead)
-        _locate(call, desk, stage.values, call.pages.values, start, ahead if desk.fetches_alike else start)
+        stage.located, (where, ahead) = start, place_after(desk, start)
+        _list_tokens(call, desk.here, keys, start, keys.spacing.token_stride, 0, stage.keys.tokens)
+        _list_tokens(call, desk.here, values, start, values.spacing.token_stride, 0, stage.values.tokens)
+        _list_upcoming(call, stage.keys, keys, where, ahead)
+        where, ahead = (where, ahead) if desk.fetches_alike else (desk.here, start)
+        _list_upcoming(call, stage.values, values, where, ahead)
 
 
 @native
 def _share(side: Side, head: int) -> Any:
     """Each of the unit's heads fetches a part of all their tokens, so that memory is read in order."""
-    size = BLOCK * side.row_bytes
+    size = side.upcoming_tokens * side.row_bytes
     return runs(side.upcoming, side.run_bytes).after(head * size).with_stride(size)
 
 
 @native
-def _split(upcoming: Any) -> tuple[Any, Any]:
+def _split(upcoming: Any, side: Side, tokens: int) -> tuple[Any, Any]:
     """What to fetch while packing, and what is left for the product."""
-    early = upcoming.stride // _PACKING_SHARE
+    early = min(upcoming.stride, tokens * side.row_bytes) // _PACKING_SHARE
     return upcoming.with_stride(early), upcoming.after(early).with_stride(upcoming.stride - early)
 
 
@@ -138,7 +143,7 @@ def _multiply_keys(call: Attention, desk: Desk, formats: PageFormat, band: Band,
     stage, geometry, spacing = Stage.at(desk.rest), call.pages.geometry, call.pages.keys.spacing
     panel, width = key_panel(call.pages, formats, stage.sheet), round_up(band.stop - band.start, GRANULE)
     base = band.head * spacing.head_stride
-    early, late = _split(_share(stage.keys if desk.fetches_alike else stage.values, band.head))
+    early, late = _split(_share(stage.keys if desk.fetches_alike else stage.values, band.head), stage.keys, width)
     pack(panel, base, stage.keys.dims, stage.keys.tokens, geometry.key_dim, width, spacing.runs, early)
     multiply(scores, queries, panel, band.rows, geometry.key_depth, width, False, late)
 
@@ -155,7 +160,7 @@ def _multiply_keys_along(
 
 
 @native
-def _upcoming(call: Attention, desk: Desk, start: int) -> Any:
+def _upcoming(call: Attention, desk: Desk, formats: PageFormat, start: int) -> Any:
     stage = Stage.at(desk.rest)
     return _share(stage.values if desk.fetches_alike else stage.keys, desk.band.head)
 
@@ -170,8 +175,8 @@ def _multiply_values(
     if spacing.runs == COLUMN_RUNS and whole_rows and band.rows <= _MOST_ROWS_IN_PLACE and not band.careful:
         multiply(sums, weights, row_panel(formats.values, base, tokens), band.rows, depth, width, True, upcoming)
         return
-    panel, (early, late) = value_panel(call.pages, formats, 0, stage.sheet), _split(upcoming)
-    misaligned = spacing.runs == SUMMED_RUNS and Entry.at(desk.entry).start % piece_length(panel) != 0
+    panel, (early, late) = value_panel(call.pages, formats, 0, stage.sheet), _split(upcoming, stage.values, depth)
+    misaligned = spacing.runs == SUMMED_RUNS and desk.here.entry.start % piece_length(panel) != 0
     kind_of_runs = NO_RUNS if misaligned else spacing.runs
     pack(panel, base, tokens, stage.values.dims, depth, geometry.value_dim, kind_of_runs, early)
     if band.careful:
