@@ -29,7 +29,7 @@ def _limits(llm: octavo.LLM, job: Job) -> np.ndarray:
     """Tokens a second, of the prompt and of generation, if nothing but the products or their reading took time."""
     config, parts = llm.config, []
     for layer in llm.decoder.layers:
-        parts += [(linear.weights, 1) for linear in (*(each for each, _ in layer.qkv), layer.output)]
+        parts += [(linear.weights, 1) for linear in (*layer.qkv, layer.output)]
         parts += [(panels, config.choices / config.experts if layer.router else 1) for panels in layer.mlp.weights]
     head, stored = llm.vocabulary.head.weights, llm.decoder.layers[0].output.weights.format
     bandwidth, peak, cache_peak = read_bandwidth(), peak_rate(stored), peak_rate(llm.cache.formats.keys)

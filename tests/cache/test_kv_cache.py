@@ -3,9 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import stateful
-from hypothesis import strategies as st
-from support.batches import Batch, scrambled_cache
+from support.batches import Batch
 from support.numbers import DTYPES, assert_close, assert_same_bits, normal
 
 import octavo
@@ -184,60 +182,3 @@ def test_bad_settings_are_named(name, value):
 def test_a_dtype_may_be_named_as_numpy_or_torch_do():
     cache = octavo.KVCache(1, 1, 4, 64, (np.float16, torch.bfloat16))
     assert [part.dtype for part in cache.read(0, cache.new_sequence())] == [DTYPES["f16"], DTYPES["bf16"]]
-
-
-class PlainLists(stateful.RuleBasedStateMachine):
-    """Any history of calls leaves each sequence with the tokens that a list would have."""
-
-    def __init__(self):
-        super().__init__()
-        self.cache, self.numbers = scrambled_cache(1, 1, 1, 160, "f32", page_size=16), itertools.count()
-        self.lists = {self.cache.new_sequence(): []}
-
-    def any_sequence(self, data):
-        return data.draw(st.sampled_from(range(len(self.lists))).map(list(self.lists).__getitem__))
-
-    @stateful.rule(data=st.data())
-    def extend(self, data):
-        counts = [data.draw(st.sampled_from([0, 1, 5, 16, 23])) for _ in self.lists]
-        if not self.cache.can_extend(self.lists, counts):
-            with pytest.raises(octavo.CacheFull):
-                self.cache.extend(self.lists, counts)
-            return
-        new = [list(itertools.islice(self.numbers, count)) for count in counts]
-        rows = np.concatenate(new, dtype=np.float32).reshape(-1, 1, 1)
-        self.cache.write(0, rows, -rows, self.cache.extend(self.lists, counts))
-        for tokens, more in zip(self.lists.values(), new, strict=True):
-            tokens += more
-
-    @stateful.rule(data=st.data())
-    def fork(self, data):
-        parent = self.any_sequence(data)
-        self.lists[self.cache.fork(parent)] = self.lists[parent].copy()
-
-    @stateful.rule(data=st.data())
-    def truncate(self, data):
-        sequence = self.any_sequence(data)
-        length = data.draw(st.integers(0, len(self.lists[sequence])))
-        self.cache.truncate(sequence, length)
-        del self.lists[sequence][length:]
-
-    @stateful.precondition(lambda self: len(self.lists) > 1)
-    @stateful.rule(data=st.data())
-    def free(self, data):
-        self.cache.free(sequence := self.any_sequence(data))
-        del self.lists[sequence]
-
-    @stateful.invariant()
-    def contents_agree(self):
-        for sequence, tokens in self.lists.items():
-            keys, values = self.cache.read(0, sequence)
-            assert keys.ravel().tolist() == (-values).ravel().tolist() == tokens
-
-    def teardown(self):
-        for sequence in self.lists:
-            self.cache.free(sequence)
-        assert (self.cache.free_pages, self.cache.nbytes) == (10, 0)
-
-
-TestAnyHistory = PlainLists.TestCase

@@ -44,7 +44,7 @@ def test_each_matrix_keeps_its_type(tmp_path):
     types = {"attn_v": "F16", "ffn_up": "Q5_1", "attn_output": "BF16"}
     path = save_gguf(save_tiny_model(tmp_path, **WHOLE_BLOCKS), lambda name: types.get(name.split(".")[-2], "Q8_0"))
     llm, exact = octavo.LLM(path), their_logits(tmp_path, TOKENS).numpy()
-    assert [linear.weights.format.name for linear, _ in llm.decoder.layers[1].qkv] == ["q8_0", "f16"]
+    assert [linear.weights.format.name for linear in llm.decoder.layers[1].qkv] == ["q8_0", "f16"]
     for model in llm, octavo.LLM(path, "f32"):
         assert np.abs(model.logits(TOKENS) - exact).mean() < 0.1 * np.abs(exact).mean()
 

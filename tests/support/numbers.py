@@ -26,7 +26,7 @@ def wide(array):
     return as_numpy(array, "array", (*DTYPES.values(), np.dtype(float))).astype(float)
 
 
-def guarded(array, flush_with="end"):
+def guarded(array, flush_with="end", fill=True):
     """A copy between two unreadable pages, so that a step past it crashes."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
@@ -34,7 +34,8 @@ def guarded(array, flush_with="end"):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
     start = mmap.PAGESIZE + (size - array.nbytes if flush_with == "end" else 0)
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
+    if fill:
+        copy[...] = array
     return copy
 
 

@@ -15,7 +15,7 @@ from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cache.tiers import Tier, checked_windows, tiers_for
 from octavo.cpu import transfer
-from octavo.cpu.batches import Member, PackedBatch
+from octavo.cpu.batches import MAX_TOKENS, Member, PackedBatch
 from octavo.cpu.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.store import HostStore
@@ -23,9 +23,8 @@ from octavo.devices import CPU, INTERPRETER, named_device
 from octavo.errors import UnknownSequence
 from octavo.execution.dispatch import Backlog, submit, submit_to_device
 from octavo.formats import CACHED, named_format
+from octavo.interrupts import deferred
 from octavo.tracing import handle_for, methods_untraced, traced_as_op
-
-MAX_CAPACITY = 1 << 30
 
 _sequence_numbers = itertools.count()  # shared by all caches and never reused, so a wrong one is always noticed
 
@@ -73,10 +72,10 @@ class KVCache:
         self.kv_heads = whole_number(kv_heads, "kv_heads", 1)
         self.head_dim = whole_number(head_dim, "head_dim", 1, MAX_HEAD_DIM)
         self.value_dim = self.head_dim if value_dim is None else whole_number(value_dim, "value_dim", 1, MAX_HEAD_DIM)
-        self.page_size = whole_number(page_size, "page_size", 1, MAX_CAPACITY)
+        self.page_size = whole_number(page_size, "page_size", 1, MAX_TOKENS)
         if not fits_sheets(self.page_size):
             raise ValueError(f"page_size must be 16, 32 or a multiple of {SHEET_TOKENS}, not {page_size}")
-        pages = -(-whole_number(capacity, "capacity", 1, MAX_CAPACITY) // self.page_size)
+        pages = -(-whole_number(capacity, "capacity", 1, MAX_TOKENS) // self.page_size)
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
         self.values_in_keys, formats = bool(values_in_keys), page_format(dtype)
         if values_in_keys and (
@@ -157,7 +156,7 @@ class KVCache:
     def new_step(self, max_tokens: int, max_sequences: int) -> Step:
         """An empty step for `extend` to refill in place, so that a graph can follow it."""
         limits = {"max_tokens": max_tokens, "max_sequences": max_sequences}
-        tokens, sequences = (whole_number(n, name, 1, MAX_CAPACITY) for name, n in limits.items())
+        tokens, sequences = (whole_number(n, name, 1, MAX_TOKENS) for name, n in limits.items())
         mirror = self._mirror(tokens, sequences, sequences * self.store.shape.pages)  # forks may all share every page
         step = ReusableStep(self.identity, len(self._describe([], [])), tokens, sequences, mirror)
         step.reflect([])
@@ -169,7 +168,7 @@ class KVCache:
             raise ValueError("out must be a step from this cache's new_step")
         if self.backlog.follows_steps or self.windows:
             self.backlog.wait()
-        with LOCK:
+        with LOCK, deferred:
             members, growth = self._growth(sequences, counts)
             if out:
                 out.check_room(growth)
@@ -236,7 +235,7 @@ class KVCache:
     def fork(self, sequence: int) -> int:
         """A new sequence with the same tokens. They share pages until one of them adds to a shared page."""
         self.backlog.wait()
-        with LOCK:
+        with LOCK, deferred:
             parent = self._find_written(sequence)
             own = tails.forked(self.store, parent), parent.choices.forked()
             child = self._sequences[self.new_sequence()]
@@ -249,7 +248,7 @@ class KVCache:
     def truncate(self, sequence: int, length: int) -> None:
         """Keep only the first `length` tokens."""
         self.backlog.wait()
-        with LOCK:
+        with LOCK, deferred:
             target = self._find(sequence)
             if 0 < whole_number(length, "length", 0, target.length) < (least := self.shortest(sequence)):
                 raise ValueError(f"length must be 0 or at least {least:,}, as a window has given up the earlier pages")
@@ -257,7 +256,7 @@ class KVCache:
 
     def free(self, sequence: int) -> None:
         self.backlog.wait()
-        with LOCK:
+        with LOCK, deferred:
             target = self._find(sequence)
             self._shrink(target, 0, "freed")
             del self._sequences[target.number]
@@ -283,7 +282,7 @@ class KVCache:
     def restore(self, file: saved.SavedFile) -> int:
         """`load`, for a caller that reads more from the file."""
         self.backlog.wait()
-        with LOCK:
+        with LOCK, deferred:
             sequence = self._before_first_saved(file)
             self._widest.check_room([sequence], [file.length - sequence.length])
             if self.formats.quantised:

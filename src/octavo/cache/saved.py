@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import stat
 import struct
 import tempfile
@@ -19,6 +20,7 @@ from octavo.cache.tiers import first_kept
 from octavo.cpu.runtime.memory import round_up
 from octavo.errors import BadCacheFile
 from octavo.formats import BF16, F16, F32, I32, INT4, U8, Coded
+from octavo.interrupts import deferred
 from octavo.snapshots import Side
 
 FORMAT = "octavo.sequence"
@@ -182,7 +184,9 @@ class SavedFile:
             )
         self._names = sorted(set(file.keys()) - {_CHECKSUMS})
         self._expected = self._whole(_CHECKSUMS, np.dtype(np.uint32), (len(self._names) + 1,))
-        if self._expected[0] != _checksums(self.notes, {})[0] or not self.notes.get("length", "").isdecimal():
+        if self._expected[0] != _checksums(self.notes, {})[0] or not re.fullmatch(
+            "[0-9]{1,18}", self.notes.get("length", "")
+        ):
             raise self.refusal("is corrupt: its description does not match its checksum")
         for name, own in (_description(store, model_id, windows) | ({} if windows else {"windows": None})).items():
             if (saved := self.notes.get(name)) != own:
@@ -215,6 +219,7 @@ class SavedFile:
     def restore(self, tokens: Tokens) -> None:
         """If the file is corrupt, this raises once some of the pages have been written."""
         for layer, table, sides, tail in self._chunks(tokens):
+            deferred.check()
             self._store.restore(layer, table, sides, tail)
 
     def _chunks(self, tokens: Tokens) -> Iterator[tuple[int, np.ndarray, list[Side], Any]]:

@@ -20,7 +20,7 @@ def _operands(**arrays: Array | None) -> list[Any]:
         if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             raise ValueError(f"{name} needs gradients, but there is no backward pass; use torch.no_grad()")
     device = as_operand(arrays["q"], "q").device
-    return [None if array is None else as_operand(array, name, device) for name, array in arrays.items()]
+    return [as_operand(array, name, device) for name, array in arrays.items()]
 
 
 def _integers(values: Array, name: str, device: str, *axes: str) -> Array:
@@ -160,7 +160,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    queries, k_pages, v_pages, keys, values = _operands(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    queries, k_pages, v_pages = _operands(q=q, k_cache=k_cache, v_cache=v_cache)
     _check_axes("batch, tokens, heads, dim", q=queries, k_cache=k_pages, v_cache=v_pages)
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("block_table and cache_batch_idx cannot both be given")
@@ -180,7 +180,7 @@ def flash_attn_with_kvcache(
         "return_lse": True,
         "out": empty((*queries.shape[:3], v_pages.shape[3]), queries.dtype, device),
     }
-    if keys is None:
+    if k is None:
         results = octavo.paged_attention(queries, k_pages, v_pages, table, old, **options)
         return _results(q, *results) if return_softmax_lse else like(q, results[0])
 
@@ -191,6 +191,7 @@ def flash_attn_with_kvcache(
         out = empty(x.shape, x.dtype, device)
         return octavo.rope(x, rotary_cos, rotary_sin, positions, interleaved=rotary_interleaved, out=out)
 
+    _, keys, values = _operands(q=q, k=k, v=v)
     _check_axes("batch, tokens, heads, dim", k=keys)
     pages = k_pages, v_pages, table, old + keys.shape[1]
     with together("flash_attn_with_kvcache"):

@@ -14,6 +14,7 @@ from octavo.cpu.simd import Bytes, Int32s, Int64s, Record, View, native
 from octavo.errors import StaleStep, UnwrittenTokens
 from octavo.scoring import Shard
 
+MAX_TOKENS = 1 << 30  # of a cache, or of a sequence in a caller's pages
 # A failed check's status is `FAULTS * sequence + fault`.
 STALE, FORKED, TOO_FEW_ROWS, UNWRITTEN, SHORT_MASK, FAULTS = range(1, 7)
 

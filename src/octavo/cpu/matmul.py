@@ -28,6 +28,8 @@ from octavo.cpu.stripes import PANEL_COLUMNS
 from octavo.formats import F32, I32
 
 ITEM_ROWS = 240
+_LEAST_ITEM_ROWS = 48  # fewer would be bound by reading the weights again
+_ITEMS_PER_THREAD = 4
 _ITEM_WORK = 2 << 20  # an item starts with nothing prefetched, so a shorter one wastes much of its time
 _CHUNK_ROWS = 960  # bounds the workspace
 
@@ -114,8 +116,10 @@ def _projection(weights: Panels, rows: int, left: bytes, destination: tuple, rou
         job = Projection.pack(left, weights.record, routing.runs, routing.extent, 0, routing.panel_groups, *destination)
         return planned_launch(function, job, None, routing.extent)
     threads = threads_for(work := weights.count * weights.depth * PANEL_COLUMNS * (rows + 2))
-    row_groups, panel_groups = -(-rows // ITEM_ROWS), item_count(work, min(threads, thread_count()))
-    item_rows = round_up(-(-rows // row_groups), TILE_ROWS)
+    busy = min(threads, thread_count())
+    for_balance = min(-(-_ITEMS_PER_THREAD * busy // weights.count), rows // _LEAST_ITEM_ROWS)  # if panels are few
+    item_rows = round_up(-(-rows // max(-(-rows // ITEM_ROWS), for_balance)), TILE_ROWS)
+    row_groups, panel_groups = -(-rows // item_rows), item_count(work, busy)
     job = Projection.pack(left, weights.record, 0, 0, item_rows, panel_groups, *destination)
     return launch(function, job, None, row_groups * panel_groups, threads)
 

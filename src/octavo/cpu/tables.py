@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from octavo.cpu.batches import AnyBatch, Batch, Entry
+from octavo.cpu.batches import MAX_TOKENS, AnyBatch, Batch, Entry
 from octavo.cpu.rows import NO_ROWS, Rows, read_index, rows_of
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import check_launch
@@ -32,6 +32,7 @@ class Tables(Record):
     columns: int
     pages: int
     page_size: int
+    most_tokens: int  # of a sequence
     writing: int
     lengths: Rows
     table: Rows  # null if sequence `n` has page `n` alone
@@ -64,8 +65,8 @@ def gather_entries(job: Tables, item: int, scratch: View) -> int:
             length = read_index(job.lengths, 0, sequence)
         else:
             count = start = 0
-        if length < 0 or length > job.columns * job.page_size:
-            return _complain(job, _LENGTH, sequence, length, job.columns * job.page_size)
+        if length < 0 or length > job.most_tokens:
+            return _complain(job, _LENGTH, sequence, length, job.most_tokens)
         if start < 0 or start > length:
             return _complain(job, _START, sequence, start, length)
         if job.writing and count > length - start:
@@ -108,7 +109,8 @@ class TableBatch(AnyBatch):
         start = address_of(memory)
         self.address = start + _FINDING_BYTES
         job = Tables.pack(
-            *(start, self.address, start + copies_at, sequences, tokens, columns, pages, page_size, writing),
+            *(start, self.address, start + copies_at, sequences, tokens, columns, pages, page_size),
+            *(min(columns * page_size, MAX_TOKENS), writing),
             *[NO_ROWS if array is None else rows_of(array) for array in (vectors[0], table, *vectors[1:])],
         )
         explain = partial(_explain, memory, pages)

@@ -4,6 +4,7 @@ import weakref
 
 from octavo.cache.kv_cache import KVCache
 from octavo.cpu.runtime.lock import LOCK
+from octavo.interrupts import deferred
 
 
 class Abandoned:
@@ -14,9 +15,10 @@ class Abandoned:
         self.add = self._sequences.append  # which, unlike a method, does not keep the cache alive
 
     def free(self) -> None:
-        with LOCK:
-            while self._sequences:
-                self._cache.free(self._sequences.pop())
+        while self._sequences:
+            with LOCK, deferred:
+                if self._sequences:  # unless another thread has taken it
+                    self._cache.free(self._sequences.pop())
 
 
 class Held:

@@ -20,6 +20,7 @@ from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Batch, Scheduler
 from octavo.errors import CacheFull
 from octavo.execution.dispatch import eagerly
+from octavo.interrupts import deferred
 from octavo.models.decoder import Vocabulary
 
 
@@ -60,14 +61,15 @@ class Loop:
             self._scheduler.put_back(self._scheduler.running)
 
     def _take_turn(self, action: Callable[[], None]) -> bool:
-        if not self._turn.acquire(blocking=False):
-            return False
-        try:
-            action()
-        finally:
-            self._turn.release()
-            for bell in self._bells.copy():
-                bell.put(None)
+        with deferred:
+            if not self._turn.acquire(blocking=False):
+                return False
+            try:
+                action()
+            finally:
+                self._turn.release()
+                for bell in self._bells.copy():
+                    bell.put(None)
         return True
 
     def _tidy_up(self) -> None:

@@ -14,6 +14,7 @@ from octavo.cache.kv_cache import KVCache
 from octavo.cpu.runtime.lock import LOCK
 from octavo.engine.held import Abandoned
 from octavo.formats import I32
+from octavo.interrupts import deferred
 
 
 @dataclass(eq=False)
@@ -90,7 +91,7 @@ class PrefixCache:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with LOCK:
+        with LOCK, deferred:
             self._changer = threading.get_ident()
             try:
                 yield

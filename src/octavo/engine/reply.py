@@ -20,7 +20,10 @@ def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[Non
             on_step(request)
         yield
     if request.error:
-        raise request.error
+        try:
+            raise request.error
+        finally:
+            request.error = None  # a cycle through its traceback would hold the caller's prefix
 
 
 @methods_untraced

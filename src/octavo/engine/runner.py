@@ -9,6 +9,7 @@ from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
 from octavo.execution.graph import Graph
+from octavo.interrupts import deferred
 from octavo.models.decoder import Activations, Decoder
 from octavo.ops.attention import attention_scores
 from octavo.ops.layers import Linear
@@ -77,6 +78,7 @@ class Runner:
                 layer(x, self.cache, step, self._sparse)
         for graph, layer in zip(graphs, layers, strict=True):
             graph.replay()
+            deferred.check()
             self._note_importance(x, step, ending, layer.number)
         last.write(x, self.cache, step)
         self._note_importance(x, step, ending, last.number)

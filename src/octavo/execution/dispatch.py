@@ -39,6 +39,7 @@ class Backlog:
             self.wait()
 
 
+_MOST_INDICES = 1 << 30
 REPLAY = "replay"  # the name of a whole graph as an op
 
 
@@ -141,17 +142,25 @@ def together(name: str, allocated: bool = False) -> Iterator[None]:
     _send(join(name, recording.ops), allocated)
 
 
+def _check_count(count: int, name: str) -> None:
+    """A range or a broadcast array takes no memory, however long it would keep a kernel busy."""
+    if count > _MOST_INDICES:
+        raise ValueError(f"{name} has {count:,} numbers, but may have at most {_MOST_INDICES:,}")
+
+
 def indices(values: Array | Sequence, name: str, *axes: str, device: str = CPU) -> Any:
     """Lengths, tables, slots or positions with these axes, on the CPU or on the call's `device`.
 
     A stream gets a copy; a graph reads them in place.
     """
     if isinstance(values, list | tuple | range):
+        _check_count(len(values), name)
         if capturing():
             raise TypeError(f"{name} must be an array while a Graph is being captured, as replay reads it in place")
         array = integers_from(values, name)
     else:
         array = as_operand(values, name, device if off_host(values) else CPU, INDEX_DTYPES)
+        _check_count(array.size, name)
         array = array.copy() if queuing() else array
     if axes and array.ndim != len(axes):
         raise ValueError(f"{name} has shape {array.shape}, but must be [{', '.join(axes)}]")

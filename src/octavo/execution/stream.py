@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from queue import SimpleQueue
 from typing import Self
 
 from octavo.arrays import whole_number
@@ -16,6 +17,7 @@ from octavo.errors import OctavoError
 from octavo.execution import dispatch
 from octavo.execution.dispatch import REPLAY, Destination
 from octavo.execution.op import Op
+from octavo.interrupts import deferred
 from octavo.tracing import methods_untraced
 
 Task = Callable[[], object] | Sequence[Launch]
@@ -50,7 +52,8 @@ class Stream(Destination):
         if not callable(function):
             raise TypeError(f"function must be callable, not {type(function).__name__}")
         dispatch.refuse_in_capture("a Stream")
-        self._queue(function)
+        with deferred:
+            self._queue(function)
 
     def query(self) -> bool:
         """Whether everything that was queued has finished."""
@@ -59,7 +62,7 @@ class Stream(Destination):
     def synchronize(self, pending: int = 0) -> None:
         """Wait until at most `pending` calls are left. Then raise the first error since last time, if any."""
         self.wait(pending)
-        with self._changed:
+        with self._lock:
             error, self._error = self._error, None
         if error:
             raise error
@@ -69,27 +72,27 @@ class Stream(Destination):
         self._wait_for(self._queued - whole_number(pending, "pending", 0))
 
     def help_out(self) -> None:
-        """If one task is left and has not begun, run it on this thread, which saves waking two others.
-
-        Ctrl-C then fails that task, as it would an eager call.
-        """
-        with self._changed:
-            tasks = [self._tasks.pop()] if len(self._tasks) == 1 and self._next_may_start() else []
-        if tasks:
-            self._perform(tasks)
+        """If one task is left and has not begun, run it on this thread, which saves waking two others."""
+        with deferred:
+            with self._lock:
+                tasks = [self._tasks.pop()] if len(self._tasks) == 1 and self._next_may_start() else []
+            if tasks:
+                self._perform(tasks)
 
     def accept(self, op: Op) -> None:
-        wait = partial(self._wait_for, self._queue(op.task()))
-        for backlog in op.backlogs:
-            backlog.add(self, wait, follows_steps=op.name == REPLAY)
+        with deferred:
+            wait = partial(self._wait_for, self._queue(op.task()))
+            for backlog in op.backlogs:
+                backlog.add(self, wait, follows_steps=op.name == REPLAY)
 
     def _start_afresh(self) -> None:
-        self._tasks, lock = deque[Task](), threading.Lock()
-        self._startable, self._changed = threading.Condition(lock), threading.Condition(lock)
+        self._tasks, self._lock = deque[Task](), threading.Lock()
+        # Callers wait on bells of their own, as Ctrl-C can leave a condition's lock in either state.
+        self._startable, self._bells = threading.Condition(self._lock), set[SimpleQueue]()
         self._worker: threading.Thread | None = None
 
     def _queue(self, task: Task) -> int:
-        with self._changed:
+        with self._lock:
             if not self._worker:
                 worker = threading.Thread(target=self._serve, name="octavo stream", daemon=True)
                 worker.start()
@@ -100,9 +103,14 @@ class Stream(Destination):
             return self._queued
 
     def _wait_for(self, count: int) -> None:
-        if threading.current_thread() is not self._worker:  # for which everything earlier has finished
-            with self._changed:
-                self._changed.wait_for(lambda: self._finished >= count)
+        if self._finished >= count or threading.current_thread() is self._worker:  # which has done all earlier work
+            return
+        self._bells.add(bell := SimpleQueue[None]())
+        try:
+            while self._finished < count:
+                bell.get()
+        finally:
+            self._bells.discard(bell)
 
     def _serve(self) -> None:
         while tasks := self._take():
@@ -120,15 +128,16 @@ class Stream(Destination):
             error = raised
         finally:
             tasks.clear()  # lets go of their arrays
-            with self._changed:
+            with self._lock:
                 self._finished, self._error = self._finished + count, self._error or error
-                self._changed.notify_all()
+                for bell in self._bells.copy():
+                    bell.put(None)
                 if self._tasks:
                     self._startable.notify()
 
     def _take(self) -> list[Task]:
         """One function, or a run of ops: taking the GIL after each would cost 5 ms while the caller is busy."""
-        with self._changed:
+        with self._lock:
             while not self._startable.wait_for(self._next_may_start, _IDLE_SECONDS):
                 if not self._tasks:
                     self._worker = None

@@ -42,7 +42,7 @@ class Activations:
 class Layer:
     config: Config
     number: int
-    qkv: list[tuple[Linear, slice]]  # each product, and the columns that it fills
+    qkv: list[Linear]  # whose results lie side by side
     output: Linear
     mlp: MLP | MoE
     router: Linear | None
@@ -63,8 +63,10 @@ class Layer:
     def write(self, x: Activations, cache: KVCache, step: Step) -> None:
         """Make the queries, and cache the keys and values."""
         rms_norm(x.hidden, self.attention_norm, self.config.norm_eps, out=x.branch)
-        for linear, columns in self.qkv:
-            linear(x.branch, out=x.qkv[:, columns])
+        unfilled = x.qkv
+        for linear in self.qkv:
+            linear(x.branch, out=unfilled[:, : linear.outputs])
+            unfilled = unfilled[:, linear.outputs :]
         self._norm(x.q, self.q_norm)
         self._norm(x.k, self.k_norm)
         cos, sin = x.turns[-1 if self.config.windows[self.number] else 0]

@@ -39,14 +39,13 @@ def _gated(kind: Any, matrices: list[Matrix], activation: str, **biases: Any) ->
     return kind(*(each.array for each in matrices), activation, [each.stored.name for each in matrices], **biases)
 
 
-def _side_by_side(parts: list[tuple[Matrix, np.ndarray]]) -> list[tuple[Linear, slice]]:
-    """One product for each run of weights of one type, and the columns of the joint result that it fills."""
-    products, start = [], 0
+def _side_by_side(parts: list[tuple[Matrix, np.ndarray]]) -> list[Linear]:
+    """One product for each run of weights of one type."""
+    products = []
     for (stored, _), alike in groupby(parts, lambda part: (part[0].stored, part[0].array.dtype)):
         matrices, biases = zip(*alike, strict=True)
         joined = np.concatenate([matrix.array for matrix in matrices])
-        products.append((_linear(Matrix(joined, stored), np.concatenate(biases)), slice(start, start + len(joined))))
-        start += len(joined)
+        products.append(_linear(Matrix(joined, stored), np.concatenate(biases)))
     return products
 
 

@@ -16,6 +16,7 @@ from octavo.models.source import Source
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _UNFINISHED_CHARACTER = "\ufffd"
+_CONTEXT_TOKENS = range(16, 20)  # one of which starts at a whole character
 
 
 def _refuse(message: str) -> NoReturn:
@@ -111,7 +112,11 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # A token's text depends on those before it, so the last that were shown are decoded again with it.
-        self._shown, self._pending = list(prompt), list[int]()
+        self._pending = list[int]()
+        for count in *_CONTEXT_TOKENS, len(prompt):
+            self._shown = list(prompt[-count:])
+            if tokenizer.decode(self._shown)[:1] not in ("", _UNFINISHED_CHARACTER):
+                break
 
     def add(self, token_ids: Sequence[int], last: bool) -> str:
         self._pending += token_ids

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,13 @@ def test_a_damaged_entry_is_replaced(start, tmp_path):
     for damaged in whole[: len(whole) // 2], whole[:-1] + bytes([whole[-1] ^ 1]):
         entry.write_bytes(damaged)
         assert start() == "1 compiled"
+    assert start() == "1 loaded"
+
+
+def test_processes_may_race_to_fill_it(start, tmp_path):
+    with ThreadPoolExecutor(4) as starters:
+        assert {output[0] for output in starters.map(lambda _: start(), range(4))} == {"1"}
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
     assert start() == "1 loaded"
 
 

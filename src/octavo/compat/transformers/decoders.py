@@ -34,14 +34,12 @@ def _decoder(module: Any, config: Config, swapper: Swapper) -> Decoder | None:
             mixer, router = mixer.experts, octavo.Linear(frozen[-1])
         if not all([q, k, v, output, layer_of(mixer)]):
             return None
-        ends = np.cumsum([0, *(each.weights.outputs for each in (q, k, v))]).tolist()
-        if np.diff(ends).tolist() != [heads * config.head_dim for heads in (config.heads, *[config.kv_heads] * 2)]:
+        if [each.outputs / config.head_dim for each in (q, k, v)] != [config.heads, *[config.kv_heads] * 2]:
             return None
-        qkv = [(each, slice(*ends[place : place + 2])) for place, each in enumerate((q, k, v))]
         norms: dict[str, Any] = {
             role: gains(block.get_submodule(name)) for role, name in config.architecture.norms.items()
         }
-        layers.append(Layer(config, number, qkv, output, layer_of(mixer), router, **norms))
+        layers.append(Layer(config, number, [q, k, v], output, layer_of(mixer), router, **norms))
     decoder = Decoder(config, layers, gains(module.norm))
     for parameter in frozen:
         swapper.freeze(parameter)

@@ -43,10 +43,13 @@ def layer_of(module: Any) -> Any:
     return served.layer if isinstance(served, Served) else None
 
 
+def _is_untouched(module: Any) -> bool:
+    """It has nobody else's `forward`, and has its own weights."""
+    return "forward" not in vars(module) and all(type(each) is torch.nn.Parameter for each in module.parameters())
+
+
 def _is_plain(module: Any, *kinds: type) -> bool:
-    """It is one of these, with nobody else's `forward`, and has its own weights."""
-    own = type(module) in kinds and "forward" not in vars(module)
-    return own and all(type(parameter) is torch.nn.Parameter for parameter in module.parameters())
+    return type(module) in kinds and _is_untouched(module)
 
 
 def _is_gated(module: Any) -> bool:
@@ -54,15 +57,13 @@ def _is_gated(module: Any) -> bool:
     code, usual = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
     if code is None or (code.co_code, code.co_names) != (usual.co_code, usual.co_names):
         return False
-    plain = _is_plain(module, type(module)) and all(
-        _is_plain(getattr(module, part), torch.nn.Linear) for part in _PARTS
-    )
+    plain = _is_untouched(module) and all(_is_plain(getattr(module, part), torch.nn.Linear) for part in _PARTS)
     return plain and type(module.act_fn) in _ACTIVATIONS and bool(Watch(module))
 
 
 def _is_experts(module: Any) -> bool:
     usual = {"has_gate": True, "has_bias": False, "has_post_expert_norm": False, "is_concatenated": True}
-    if getattr(type(module), "_apply_gate", None) is not moe._default_apply_gate or not _is_plain(module, type(module)):
+    if getattr(type(module), "_apply_gate", None) is not moe._default_apply_gate or not _is_untouched(module):
         return False
     alike = all(getattr(module, name, None) == value for name, value in (usual | {"is_transposed": False}).items())
     return alike and type(getattr(module, "act_fn", None)) in _ACTIVATIONS

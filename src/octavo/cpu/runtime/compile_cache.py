@@ -17,6 +17,7 @@ from octavo.cpu.runtime.lock import LOCK, stop_if_retired
 from octavo.cpu.simd import host
 from octavo.cpu.simd.emit import Native
 from octavo.cpu.simd.target import Target
+from octavo.interrupts import deferred
 
 # Entered round each compilation, with the kernel's name, so that a command can show progress.
 while_compiling: ContextVar[Callable[[str], AbstractContextManager]] = ContextVar(
@@ -111,6 +112,7 @@ class Kernel:
         cached = module.startswith("octavo.cpu.")  # the hash covers no other source
         code = _read(path) if cached else None
         if code is None:
+            deferred.check()
             with while_compiling.get()(self.name):
                 code = llvm.object_code(self._compile(target, constants), target)
             if cached:
