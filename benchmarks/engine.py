@@ -1,5 +1,9 @@
 """Whole models through LLM and through transformers, beside llama.cpp and OpenVINO GenAI."""
 
+import random
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from functools import cache
@@ -52,13 +56,14 @@ def _compare(jobs: list[Job]) -> Iterator[dict]:
             if peer:
                 kinds = peer.CACHES if job.repeats > 1 and job.model == SMOLLM else [_fastest_cache(peer)]
                 theirs[name] = np.max([peer.rates(job, kind) for kind in kinds], axis=0)
-        for phase, own, limit, *others in zip(
-            ("prompt", "generation"), np.median(ours, axis=0), np.median(limits, axis=0), *theirs.values(), strict=True
-        ):
-            size = f"{job.sequences} x {job.depth:,}" if job.sequences > 1 else f"{job.depth:,}"
-            rates = {"Octavo": own, **dict(zip(theirs, others, strict=True)), "Lead": own / max(others)}
-            case = f"{NAMES[job.model]} {'8-bit' if job.eight_bits else 'bf16'}, {phase}, {size}"
-            yield {"Case": case, **rates, "Of the limit": f"{own / limit:.0%}"}
+        yield from _rows(job, "8-bit" if job.eight_bits else "bf16", np.median(ours, 0), np.median(limits, 0), theirs)
+
+
+def _rows(job: Job, label: str, ours: np.ndarray, limits: np.ndarray, theirs: dict) -> Iterator[dict]:
+    size = f"{job.sequences} x {job.depth:,}" if job.sequences > 1 else f"{job.depth:,}"
+    for phase, own, limit, *others in zip(("prompt", "generation"), ours, limits, *theirs.values(), strict=True):
+        rates = {"Octavo": own, **dict(zip(theirs, others, strict=True)), "Lead": own / max(others)}
+        yield {"Case": f"{NAMES[job.model]} {label}, {phase}, {size}", **rates, "Of the limit": f"{own / limit:.0%}"}
 
 
 def short_contexts() -> Iterator[dict]:
@@ -68,6 +73,31 @@ def short_contexts() -> Iterator[dict]:
 
 def long_contexts() -> Iterator[dict]:
     return _compare([Job(model, eight_bits, 8000) for eight_bits in (True, False) for model in (SMOLLM, GRANITE)])
+
+
+def _command_rates(words: int) -> tuple[int, np.ndarray]:
+    """The prompt's tokens, and the two rates that the command prints."""
+    prompt = "Go on: " + " ".join(np.random.default_rng(0).choice(["red", "green", "blue", "grey"], words))
+    options = "--weights", "q8_0", "--kv", "int8", "--max-tokens", str(NEW_TOKENS), "--model", SMOLLM
+    notes = subprocess.run([sys.executable, "-m", "octavo", "generate", prompt, *options], capture_output=True).stderr
+    tokens, prompt_rate, _, rate = map(
+        float, re.findall(rb"([\d.]+) tokens", notes.splitlines()[-1].replace(b",", b""))
+    )
+    return int(tokens), np.array([prompt_rate, rate])
+
+
+def sweep_models() -> Iterator[dict]:
+    """LLM on batches drawn at random, and then the command."""
+    draw = random.Random(2)
+    for sequences in 1, draw.randint(2, 8), draw.randint(9, 40):
+        yield from _compare([Job(SMOLLM, True, draw.randint(40, 2400 // sequences), sequences)])
+    runs = [_command_rates(300) for _ in range(3)]
+    job, ours = Job(SMOLLM, True, runs[0][0]), np.median([rates for _, rates in runs], axis=0)
+    theirs = [peer.rates(job, _fastest_cache(peer)) for peer in (on_llama_cpp, on_genai)]
+    limits = _limits(open_llm(SMOLLM, "q8_0", "int8"), job)
+    yield from _rows(
+        job, "8-bit by the command", ours, limits, dict(zip(("llama.cpp", "OpenVINO"), theirs, strict=True))
+    )
 
 
 def _generate_rates(model: Any, depth: int) -> tuple[float, float]:

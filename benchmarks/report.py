@@ -9,6 +9,15 @@ from matplotlib import pyplot
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build/results"
 _CHARTED = {"attention": "Attention", "mlp": "Gated MLP", "long_contexts": "Whole models"}
+_HEADLINES = {
+    "f16 decode 32,768, 32/8 x 128": "Decode attention, 32,768 tokens, f16",
+    "int8 decode 32,768, 32/8 x 128": "The same, int8",
+    "f16 prefill 2,048, 32/8 x 128": "Prefill attention, 2,048 tokens, f16",
+    "q4_k MLP 512 tokens, 5120 x 3072": "Gated MLP, Q4_K, 512 tokens",
+    "SmolLM2 8-bit, generation, 8,000": "SmolLM2-135M, generating at depth 8,000",
+    "SmolLM2 8-bit, generation, 128": "The same, at depth 128",
+    "granite 8-bit, prompt, 8,000": "granite-3.1-1b-a400m, a prompt of 8,000",
+}
 _NO_METADATA = {"Date": None, "Creator": None}
 
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo"})  # small, and the same each time
@@ -40,6 +49,17 @@ def _draw(results: dict[str, list[dict]], path: Path) -> None:
     figure.savefig(path, metadata=_NO_METADATA)
 
 
+def _draw_headline(results: dict[str, list[dict]], path: Path) -> None:
+    leads = {row["Case"]: row["Lead"] for rows in results.values() for row in rows if "Lead" in row}
+    figure, panel = pyplot.subplots(figsize=(8, 2.9), layout="tight")
+    bars = panel.barh(list(_HEADLINES.values())[::-1], [leads[case] for case in _HEADLINES][::-1], color="#3b6ea5")
+    panel.bar_label(bars, fmt="%.1fx", padding=3)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set_xlabel("Octavo's speed over the fastest peer's, on two Zen 3 cores")
+    panel.margins(x=0.1)
+    figure.savefig(path, metadata=_NO_METADATA)
+
+
 def _draw_quality(rows: list[dict], path: Path) -> None:
     figure, panels = pyplot.subplots(1, 2, sharey=True, figsize=(10, 4.5), layout="tight")
     for panel, column in zip(panels, [name for name in rows[0] if name.endswith(" KL")], strict=True):
@@ -68,8 +88,9 @@ def publish() -> None:
         page.write_text(tables.sub(renewed, page.read_text()))
     if "divergence" in results:
         _draw_quality(results["divergence"], ROOT / "docs/quality.svg")
-    if _CHARTED.keys() <= results.keys():
+    if {*_CHARTED, "caches", "quantised", "short_contexts"} <= results.keys():
         _draw(results, ROOT / "docs/performance.svg")
+        _draw_headline(results, ROOT / "docs/headline.svg")
 
 
 if __name__ == "__main__":

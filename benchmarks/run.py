@@ -13,7 +13,9 @@ import overheads
 import pages
 import quality
 import report
+import scaling
 import sharding
+import sweep
 
 from octavo.cli.info import machine
 
@@ -31,7 +33,8 @@ SECTIONS = {
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
         *(engine.short_contexts, engine.long_contexts, engine.patched, models.start, models.memory),
-        *(sharding.sharded, sharding.projection),
+        *(sharding.sharded, sharding.projection, scaling.scaling),
+        *(sweep.sweep_attention, sweep.sweep_layers, sweep.sweep_rows, engine.sweep_models),
         *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )
 }

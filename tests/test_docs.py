@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import octavo
 from octavo.cli.answering import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +20,13 @@ def test_page(page, tiny_model):
         exec(example.replace(DEFAULT_MODEL, str(tiny_model)), names)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_reference_is_current_and_whole():
+    script = runpy.run_path(str(ROOT / "docs/write_api.py"))
+    assert (ROOT / "docs/api.md").read_text() == script["page"](), "run docs/write_api.py"
+    listed = {name.split(".")[0] for _, names in script["SECTIONS"].values() for name in names.split()}
+    assert listed >= set(octavo.__all__)
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)

@@ -1,6 +1,5 @@
 """Taking in callers' arrays, without copies, and handing back results of the same kind."""
 
-import operator
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
@@ -176,26 +175,6 @@ def row_axes(own: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, .
     if axes:
         axes[-1][0] = 0
     return strides[-1], axes
-
-
-def whole_number(value: Any, name: str, least: int, most: int = sys.maxsize) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not least <= number <= most:
-        bounds = f"at least {least:,}" if most == sys.maxsize and number < least else f"from {least:,} to {most:,}"
-        raise ValueError(f"{name} must be {bounds}, not {number:,}")
-    return number
-
-
-def finite_number(value: Any, name: str, least: float = -3e38) -> float:
-    """A real number that fits in fp32."""
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not least <= float(value) <= 3e38:
-        raise ValueError(f"{name} must be finite{'' if least < 0 else f' and at least {least:g}'}, not {value!r}")
-    return float(value)
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

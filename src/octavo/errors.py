@@ -2,7 +2,7 @@
 
 
 class OctavoError(Exception):
-    """The base of every error below."""
+    """The base of Octavo's errors."""
 
 
 class CacheFull(OctavoError):

@@ -1,7 +1,9 @@
 import io
 import re
+import shlex
 import sys
 from contextvars import copy_context
+from pathlib import Path
 
 import pytest
 from support.processes import python
@@ -31,6 +33,21 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def generate(command, tiny_model):
     return lambda *args: command("generate", "--model", tiny_model, "--max-tokens", 30, *args)
+
+
+def test_the_commands_in_the_docs(command, tmp_path, monkeypatch):
+    """Each gets a small model. `bench` is slow, and has a test of its own."""
+    root, model = Path(__file__).parents[2], save_tiny_model(tmp_path / "model", **WHOLE_BLOCKS)
+    text = "".join(page.read_text() for page in [root / "README.md", *sorted(root.glob("docs/*.md"))])
+    lines = [shlex.split(line, comments=True) for line in re.findall(r"^octavo (?!bench)(.*)", text, re.MULTILINE)]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    for name in "report.txt", "contract.txt":
+        Path(name).write_text("It was signed by both parties.")
+    assert len(lines) > 8
+    for line in lines:
+        status, _, _ = command(*line, *([] if line == ["info"] else ["--model", model, "--max-tokens", 3]))
+        assert status == 0, line
 
 
 def test_a_gguf_file_quantised_as_it_loads(command, tmp_path):

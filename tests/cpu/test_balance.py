@@ -1,4 +1,4 @@
-"""Large calls split evenly over 64 threads. Items are counted and weighed, and dealt out in order as threads come free."""
+"""Large calls split evenly over 64 threads. Their items are weighed, and dealt out as threads come free."""
 
 import heapq
 from types import SimpleNamespace

@@ -106,7 +106,7 @@ class AttentionCase:
             for layer in range(copies):
                 cache.write(layer, keys, None if self.values_in_keys else values, step)
         out = np.empty((*q.shape[:2], self.value_dim), q.dtype)
-        options = self.options | {"sparse": self.sparse, "out": out}
+        options: Any = self.options | {"sparse": self.sparse, "out": out}
         return [partial(attention, q, cache, layer, step, **options) for layer in range(copies)]
 
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from octavo.arrays import REAL_DTYPES, Array, as_numpy, as_operand, check_shape, like, same_elements, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import Array, as_operand, check_shape, like, same_elements
 from octavo.cache import saved, tails
-from octavo.cache.retrieval import Retrieval, prior_from
+from octavo.cache.retrieval import Retrieval, checked_importance, prior_from
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
 from octavo.cache.tiers import Tier, checked_windows, tiers_for
@@ -105,6 +106,7 @@ class KVCache:
 
     @property
     def free_pages(self) -> int:
+        """How many no sequence holds."""
         return self._widest.allocator.free
 
     @property
@@ -123,18 +125,22 @@ class KVCache:
         return self._widest.pages_in_use * self.retrieval.page_bytes
 
     def new_sequence(self) -> int:
+        """The number of a new, empty sequence."""
         with LOCK:
             sequence = self._blank()
             self._sequences[sequence.number] = sequence
             return sequence.number
 
     def length(self, sequence: int) -> int:
+        """Its tokens, counting those that are only reserved."""
         return self._find(sequence).length
 
     def can_extend(self, sequences: Iterable[int], counts: Iterable[int]) -> bool:
+        """Whether `extend` would find room."""
         return self.pages_needed(sequences, counts) <= self.free_pages
 
     def pages_needed(self, sequences: Iterable[int], counts: Iterable[int]) -> int:
+        """How many pages must be free for `extend`."""
         with LOCK:
             return self._widest.pages_needed(*self._growth(sequences, counts))
 
@@ -255,6 +261,7 @@ class KVCache:
             self._shrink(target, int(length), "truncated")
 
     def free(self, sequence: int) -> None:
+        """Drop a sequence, and give up the pages that no other has."""
         self.backlog.wait()
         with LOCK, deferred:
             target = self._find(sequence)
@@ -320,12 +327,7 @@ class KVCache:
         self.require_whole("set_importance")
         if self.window_of(self.check_layer(layer)):
             raise ValueError(f"layer {layer} has a window, so it is never sparse and takes no importance")
-        weights, length = as_numpy(importance, "importance", REAL_DTYPES), self.length(sequence)
-        if weights.ndim != 2 or not len(weights) or len(weights) % self.kv_heads or weights.shape[1] > length:
-            raise ValueError(
-                f"importance has shape {weights.shape}, but must be [q_heads, tokens], "
-                f"with a multiple of {self.kv_heads} heads and at most {length:,} tokens"
-            )
+        weights = checked_importance(importance, self.kv_heads, self.length(sequence))
         prior = prior_from(weights, lambda: self.read(layer, sequence)[0], self.store.shape, sparse)
         self.backlog.wait()
         with LOCK:

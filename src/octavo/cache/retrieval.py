@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from octavo.arrays import REAL_DTYPES, Array, as_numpy
 from octavo.cache.sparse import Sparse
 from octavo.cpu.batches import PackedBatch
 from octavo.cpu.pages import StoreShape
@@ -41,6 +42,16 @@ class Retrieval:
         policy = sparse.policy(layer, pages.page_size, choosers)
         policy["pages"] = -(-policy["pages"] // self._ranks)
         return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], policy, pages.page_count)
+
+
+def checked_importance(importance: Array, kv_heads: int, length: int) -> np.ndarray:
+    weights = as_numpy(importance, "importance", REAL_DTYPES)
+    if weights.ndim != 2 or not len(weights) or len(weights) % kv_heads or weights.shape[1] > length:
+        raise ValueError(
+            f"importance has shape {weights.shape}, but must be [q_heads, tokens], "
+            f"with a multiple of {kv_heads} heads and at most {length:,} tokens"
+        )
+    return weights
 
 
 def prior_from(importance: np.ndarray, read_keys: Callable[[], np.ndarray], shape: StoreShape, sparse: Sparse) -> Prior:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from octavo.arrays import finite_number, whole_number
+from octavo.arguments import finite_number, whole_number
 from octavo.cpu.retrieval.launches import ANCHORS
 
 SCOPES = "layer", "kv_head", "q_head"

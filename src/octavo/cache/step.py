@@ -89,6 +89,7 @@ class Step:
 
     @property
     def tokens(self) -> int:
+        """How many are new, over all its sequences."""
         return self.batch.tokens
 
     @property

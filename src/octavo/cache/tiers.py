@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.step import Sequence, Table
 from octavo.cpu.pages import SHEET_TOKENS

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import Array, as_operand, check_shape, empty, like, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import Array, as_operand, check_shape, empty, like
 from octavo.devices import DeviceArray, Operand
 from octavo.execution.dispatch import indices, refuse_in_capture, together
 from octavo.tracing import untraced

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import INDEX_DTYPES, Array, as_numpy, as_operand, off_host, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import INDEX_DTYPES, Array, as_numpy, as_operand, off_host
 from octavo.compat.addresses import view_of
 from octavo.cpu.runtime.memory import aligned_copy, reserve_array
 from octavo.devices import CPU, named_device
 from octavo.execution.dispatch import eagerly, indices
 from octavo.formats import BF16, F16
+from octavo.tracing import untraced
 
 _CHUNK = 8  # f16 numbers in 16 bytes
 _DLPACK_CPU = 1
@@ -45,6 +47,7 @@ def _to_tvm(array: Array) -> Any:
     return view(tvm_ffi.from_dlpack(array.view(np.uint16)), tvm_ffi.Shape(array.shape), tvm_ffi.dtype("bfloat16"), 0)
 
 
+@untraced
 def single_query_cached_kv_attention_v1(
     query: Array,
     key_cache: Array,
@@ -72,6 +75,7 @@ def single_query_cached_kv_attention_v1(
     return out
 
 
+@untraced
 def single_query_cached_kv_attention_v2(
     query: Array,
     key_cache: Array,
@@ -93,6 +97,7 @@ def single_query_cached_kv_attention_v2(
 single_query_cached_kv_attention = single_query_cached_kv_attention_v2
 
 
+@untraced
 def reshape_and_cache(
     key: Array, value: Array, key_cache: Array, value_cache: Array, slot_mapping: Array
 ) -> list[Array]:
@@ -101,6 +106,7 @@ def reshape_and_cache(
     return [key_cache, value_cache]
 
 
+@untraced
 def reconstruct_from_cache(key_cache: Array, value_cache: Array, slot_mapping: Array) -> list[Array]:
     arguments = _readable(key_cache), _readable(value_cache), slot_mapping, "vllm"
     if not _is_tvm(key_cache):
@@ -110,6 +116,7 @@ def reconstruct_from_cache(key_cache: Array, value_cache: Array, slot_mapping: A
     return [_to_tvm(result if off_host(result) else aligned_copy(result)) for result in results]
 
 
+@untraced
 def copy_blocks(caches: Sequence[Array], block_mapping: Array) -> None:
     pairs = indices(block_mapping, "block_mapping", "2 * pairs", device=off_host(block_mapping) or CPU)
     if len(pairs) % 2:
@@ -117,6 +124,7 @@ def copy_blocks(caches: Sequence[Array], block_mapping: Array) -> None:
     octavo.copy_pages(list(map(_readable, caches)), pairs[::2], pairs[1::2])
 
 
+@untraced
 def allocate_kv_cache(
     head_size: int, num_layers: int, num_heads: int, block_size: int, num_blocks: int, *, device: Any = None
 ) -> list[Array]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from octavo.cpu.matmul import ITEM_ROWS, Chain, Routing, item_count
 from octavo.cpu.projection import Run
+from octavo.cpu.row_launches import Share, item_rows, row_launch
 from octavo.cpu.rows import NO_ROWS, Rows, read_index, read_row, rows_of, write_index, write_row
-from octavo.cpu.rowwise import Share, item_rows, row_launch
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Extent, Launch, launch

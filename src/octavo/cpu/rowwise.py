@@ -4,27 +4,18 @@ Plain rows are worked on where they lie, as memory then never stands idle. Other
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
+from octavo.cpu.row_launches import Share, item_rows, row_launch, streamed
 from octavo.cpu.rows import NO_ROWS, Rows, is_plain, locate, read_index, read_row, rows_of, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.runtime.launch import Launch, launch, threads_for
+from octavo.cpu.runtime.launch import Launch
 from octavo.cpu.simd import GRANULE, Record, Tile, View, fma, native, switch, unrolled, where, zeros
-from octavo.formats import F32, FLOATS, U8, Format
+from octavo.formats import F32, FLOATS, Format
 
 MAX_COLUMNS = 1 << 17  # of a row that must fit in a thread's scratch several times
-_ITEM_ELEMENTS = 1 << 14
-_WORK_PER_ELEMENT = 8
 _ADD_COLUMNS = 1024
-_BYTES_AHEAD = 2048  # of prefetches
-
-
-class Share(Record):
-    rows: int
-    columns: int
-    item_rows: int
 
 
 class Norm(Record):
@@ -59,22 +50,9 @@ class Rotation(Record):
 
 
 @native
-def item_rows(share: Share, item: int) -> tuple[int, int]:
-    return item * share.item_rows, min((item + 1) * share.item_rows, share.rows)
-
-
-@native
 def _buffers(scratch: View, columns: int) -> View:
     """Rows of floats, each with room for the padding of `read_row`."""
     return scratch.cast(F32).with_stride((columns + 2 * GRANULE) & -GRANULE)
-
-
-@unrolled
-def streamed(element: Format, row: View, column: Any) -> View:
-    """A granule of a row, with what lies some way after it on its way."""
-    granule = row.cast(element).after(column)
-    granule.cast(U8).after(_BYTES_AHEAD).prefetch()
-    return granule
 
 
 @native
@@ -174,16 +152,6 @@ def rotate(job: Rotation, item: int, scratch: View) -> None:
                 rotated = _turned(own, where(side > 0.0, -after, before), cosines.after(column))
                 turned.after(column).store(where(side.equals(0.0), own, rotated))
             write_row(job.out, row, 0, job.dim, turned)
-
-
-def row_launch(
-    kernel: Kernel, record: type[Record], shape: tuple[int, ...], fields: tuple, arrays: object, trailer: bytes = b""
-) -> Launch:
-    """A launch over the rows of an array of this shape. `fields` are those of `record` after its `Share`."""
-    rows, columns = math.prod(shape[:-1]), shape[-1]
-    per_item, threads = 1 + _ITEM_ELEMENTS // (columns or 1), threads_for(rows * columns * _WORK_PER_ELEMENT)
-    share, items = Share.pack(rows, columns, per_item), -(-rows // per_item)
-    return launch(kernel.address(), record.pack(share, *fields) + trailer, arrays, items, threads)
 
 
 def norm_launches(x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> list[Launch]:

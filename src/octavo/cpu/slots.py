@@ -1,6 +1,6 @@
 """Moving tokens between callers' arrays and strided pages, by slot: `page * page_size + place`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,24 +8,15 @@ from octavo.cpu.packing import SUMMED_RUNS, fill_steps, pack
 from octavo.cpu.pages import MAX_HEAD_DIM, Strided
 from octavo.cpu.rows import Rows, copy_bytes, locate, prefetch_row, read_index, rows_of, stored_row
 from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.runtime.launch import Launch, check_launch, launch, threads_for
+from octavo.cpu.runtime.launch import Launch, launch, threads_for
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Record, View, native, outlined, switch, unrolled
 from octavo.cpu.simd.shuffles import PIECE_BYTES
 from octavo.cpu.strided import Paged
-from octavo.devices import Operand
 from octavo.formats import F16, F32, I64, Format
 
 _ITEM_TOKENS = 128
 _WORK_PER_BYTE = 4
-_UNBOUNDED = 1 << 62
-
-
-class Bounds(Record):
-    indices: Rows
-    count: int
-    least: int
-    stop: int
 
 
 class Moving(Record):
@@ -48,31 +39,6 @@ class Copying(Record):
     sources: Rows
     destinations: Rows
     pairs: int
-
-
-@Kernel
-def check_indices(job: Bounds, item: int, scratch: View) -> int:
-    """The status is one more than the first row that is out of bounds."""
-    for row in range(job.count):
-        index = read_index(job.indices, row, 0)
-        if index < job.least or index >= job.stop:
-            return row + 1
-    return 0
-
-
-def bounds_checks(indices: Operand, least: int | None, stop: int, complaint: Callable[[int, int], str]) -> list[Launch]:
-    """Check that `least <= indices < stop`, unless they are on a GPU.
-
-    `complaint` gets the first that is not: its place and its value.
-    """
-    if not isinstance(indices, np.ndarray):
-        return []
-    job = Bounds.pack(rows_of(indices[..., None]), indices.size, -_UNBOUNDED if least is None else least, stop)
-
-    def explain(status: int) -> Exception:
-        return ValueError(complaint(status - 1, int(indices.flat[status - 1])))
-
-    return [check_launch(check_indices.address(), job, indices, explain)]
 
 
 @native

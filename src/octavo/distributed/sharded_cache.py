@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import finite_number
+from octavo.arguments import finite_number
 from octavo.cache import saved
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.retrieval import Retrieval

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.cache.kv_cache import KVCache, page_format
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.distributed import ShardedKVCache

@@ -31,14 +31,17 @@ class Prefix:
 
     @property
     def token_ids(self) -> list[int]:
+        """A copy of its tokens."""
         return self._token_ids.copy()
 
     def save(self, path: str | os.PathLike) -> None:
+        """Write it to a file, for `LLM.load`."""
         extras, notes = {_TOKENS: np.array(self._token_ids, I32.dtype)}, {"role": self.role, "digest": self.digest}
         held = self.held_in(self._owner)
         self._owner.cache.save_with(held.sequence, path, extras, notes)
 
     def close(self) -> None:
+        """Give up its pages."""
         self._held = None
         self._owner.abandoned.free()
 

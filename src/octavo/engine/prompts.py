@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.engine.prefix import Prefix
 from octavo.errors import ModelError
 from octavo.models.config import Config

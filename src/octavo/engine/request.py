@@ -13,6 +13,8 @@ from octavo.models.tokenizer import TextStream, Tokenizer
 
 @dataclass(frozen=True)
 class Completion:
+    """One answer: its new tokens, their text, and why it ended."""
+
     text: str
     token_ids: list[int]  # the new tokens, with those that ended them
     finish_reason: str  # "stop" or "length"; or, for a stream, "cancelled"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import finite_number, whole_number
+from octavo.arguments import finite_number, whole_number
 from octavo.errors import ModelError
 
 _MOST_LOGPROBS = 1024

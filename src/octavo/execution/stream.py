@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.launch import Launch
 from octavo.errors import OctavoError
@@ -170,6 +170,7 @@ class Event:
             self._reached, self._recorded = threading.Event(), False
 
     def record(self, stream: Stream | None = None) -> None:
+        """Mark this point in the stream."""
         dispatch.refuse_in_capture("an Event")
         self.reset()
         self._recorded = True  # first, as whoever wakes may reset it at once
@@ -181,9 +182,11 @@ class Event:
         _do_on(stream, self._reached.wait)
 
     def query(self) -> bool:
+        """Whether it has been reached."""
         return self._reached.is_set()
 
     def synchronize(self) -> None:
+        """Wait until it has been reached."""
         self._reached.wait()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 
 Fields = Mapping[str, Any]  # of a config.json
 

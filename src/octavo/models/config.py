@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import finite_number, whole_number
+from octavo.arguments import finite_number, whole_number
 from octavo.cpu.experts import MAX_EXPERTS
 from octavo.cpu.pages import MAX_HEAD_DIM
 from octavo.errors import ModelError

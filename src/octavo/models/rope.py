@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.arrays import finite_number
+from octavo.arguments import finite_number
 
 GGUF_DIVISORS = "rope_freqs.weight"  # how a GGUF file gives Llama 3's scaling
 # Dynamic scaling begins only past `max_position_embeddings`, where the context ends.

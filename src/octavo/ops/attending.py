@@ -4,19 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from octavo.arrays import (
-    MASK_DTYPES,
-    REAL_DTYPES,
-    Array,
-    as_operand,
-    check_broadcast,
-    check_shape,
-    empty,
-    finite_number,
-    like,
-    output,
-    whole_number,
-)
+from octavo.arguments import finite_number, whole_number
+from octavo.arrays import MASK_DTYPES, REAL_DTYPES, Array, as_operand, check_broadcast, check_shape, empty, like, output
 from octavo.cpu.attention import merging
 from octavo.cpu.attention.launches import launches
 from octavo.devices import CPU, Operand

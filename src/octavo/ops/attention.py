@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import FLOAT_DTYPES, Array, as_operand, check_shape, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import FLOAT_DTYPES, Array, as_operand, check_shape
 from octavo.cpu.strided import paged
 from octavo.cpu.tables import TableBatch
 from octavo.devices import CPU, Operand

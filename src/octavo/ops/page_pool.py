@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.cache import saved
 from octavo.cpu import transfer
 from octavo.cpu.batches import AnyBatch, Member, PackedBatch

@@ -17,10 +17,11 @@ from octavo.arrays import (
     overlap,
 )
 from octavo.cpu import transfer
+from octavo.cpu.bounds import bounds_checks
 from octavo.cpu.pages import MAX_HEAD_DIM
 from octavo.cpu.rowwise import MAX_COLUMNS
 from octavo.cpu.runtime.launch import Launch
-from octavo.cpu.slots import bounds_checks, copy_launch, move_launches
+from octavo.cpu.slots import copy_launch, move_launches
 from octavo.cpu.strided import StridedPages
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device

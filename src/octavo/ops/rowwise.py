@@ -2,18 +2,10 @@
 
 import math
 
-from octavo.arrays import (
-    REAL_DTYPES,
-    Array,
-    as_operand,
-    check_broadcast,
-    check_shape,
-    finite_number,
-    output,
-    whole_number,
-)
+from octavo.arguments import finite_number, whole_number
+from octavo.arrays import REAL_DTYPES, Array, as_operand, check_broadcast, check_shape, output
 from octavo.cpu import rowwise
-from octavo.cpu.slots import bounds_checks
+from octavo.cpu.bounds import bounds_checks
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device
 from octavo.ops import results

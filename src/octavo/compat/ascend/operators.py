@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import (
-    MOVED_DTYPES,
-    REAL_DTYPES,
-    Array,
-    as_operand,
-    empty,
-    integers_from,
-    like,
-    off_host,
-    whole_number,
-)
+from octavo.arguments import whole_number
+from octavo.arrays import MOVED_DTYPES, REAL_DTYPES, Array, as_operand, empty, integers_from, like, off_host
 from octavo.devices import Operand
 from octavo.execution.dispatch import indices, refuse_in_capture
 from octavo.tracing import untraced

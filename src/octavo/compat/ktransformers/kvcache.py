@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.arrays import Array, check_target, same_elements, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import Array, check_target, same_elements
 from octavo.cache import saved
 from octavo.compat.addresses import array_at
 from octavo.compat.ktransformers.retrieval import AnchorType, RetrievalType, Retriever
@@ -18,6 +19,7 @@ from octavo.cpu.pages import fits_sheets
 from octavo.formats import F32, FLOATS, INT4, INT8, QUANTISED, Coded
 from octavo.ops.attending import Options
 from octavo.ops.page_pool import PagePool
+from octavo.tracing import methods_untraced
 
 Memory = int | Array
 
@@ -73,6 +75,7 @@ def _counts(picked: int, first: int, local: int) -> tuple[int, ...]:
     return tuple(min(max(whole_number(n, "a number of blocks", -1), 0), _MOST_BLOCKS) for n in (picked, first, local))
 
 
+@methods_untraced
 class KVCache:
     def __init__(self, config: KVCacheConfig) -> None:
         names = "layer_num", "max_block_num", "kv_head_num", "head_dim", "block_len", "q_head_num"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import octavo
 from octavo.arrays import Array
 from octavo.compat.ktransformers.weights import Layer, weight_of
+from octavo.tracing import methods_untraced
 
 
 @dataclass
@@ -18,6 +19,7 @@ class LinearConfig:
     hidden_type: int
 
 
+@methods_untraced
 class Linear(Layer):
     def __init__(self, config: LinearConfig) -> None:
         weight, dtype = weight_of(config, "proj", config.output_size, config.input_size)

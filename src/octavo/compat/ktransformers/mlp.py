@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import octavo
 from octavo.arrays import Array
 from octavo.compat.ktransformers.weights import Layer, gated_weights
+from octavo.tracing import methods_untraced
 
 
 @dataclass
@@ -22,6 +23,7 @@ class MLPConfig:
     hidden_type: int
 
 
+@methods_untraced
 class MLP(Layer):
     def __init__(self, config: MLPConfig) -> None:
         (gate, up, down), dtypes = gated_weights(config)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.arrays import Array, as_numpy, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import Array, as_numpy
 from octavo.compat.addresses import array_at
 from octavo.compat.ktransformers.tasks import Task
 from octavo.compat.ktransformers.weights import format_of, gated_weights
+from octavo.tracing import methods_untraced
 
 Memory = int | Array
 
@@ -55,6 +57,7 @@ def _in_order(source: Memory, count: int) -> bool:
     return np.array_equal(array_at(source, name, np.int64 if is_wide else np.int32, count), np.arange(count))
 
 
+@methods_untraced
 class MOE:
     def __init__(self, config: MOEConfig) -> None:
         for name in "swiglu_limit", "swiglu_alpha":

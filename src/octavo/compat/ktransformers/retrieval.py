@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.cache.sparse import SCOPES, choosers_in
 from octavo.cpu.batches import AnyBatch
 from octavo.cpu.pages import fits_sheets

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import octavo
-from octavo.arrays import whole_number
+from octavo.arguments import whole_number
 from octavo.devices import INTERPRETER, host_device
 from octavo.gpu.host_calls import call_in_stream
+from octavo.tracing import methods_untraced
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ def _in_cuda_stream(stream: Any, function: Callable[[], None]) -> None:
         call_in_stream(handle, function)
 
 
+@methods_untraced
 class CPUInfer:
     """Runs tasks one at a time, in order. Octavo sizes its own thread pool, so `threads` is only checked."""
 

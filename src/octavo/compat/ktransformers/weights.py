@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from octavo.arrays import Array, whole_number
+from octavo.arguments import whole_number
+from octavo.arrays import Array
 from octavo.compat.addresses import array_at
 from octavo.compat.ktransformers.tasks import Task
 from octavo.formats import FLOATS, GGML_TYPES, WEIGHTS, Format, Quantised
+from octavo.tracing import methods_untraced
 
 
 def format_of(ggml_type: int, name: str, choices: Sequence[Format] = FLOATS) -> Format:
@@ -40,6 +42,7 @@ def gated_weights(config: Any, *experts: int) -> tuple[tuple[np.ndarray, ...], t
     return weights, names
 
 
+@methods_untraced
 class Layer:
     def __init__(self, layer: Callable[..., Any], inputs: int, outputs: int, hidden_type: int) -> None:
         self._layer, self._inputs, self._outputs = layer, inputs, outputs

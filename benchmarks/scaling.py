@@ -1,0 +1,107 @@
+"""Time and memory at a usual size, and at ten times that. Run as a program, this file measures one job at one size."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+from programs import MEGABYTE, output
+
+import octavo
+from octavo.cli.answering import DEFAULT_MODEL
+
+_CHUNK = 512
+_TOKENS = np.random.default_rng(0).standard_normal((_CHUNK, 8, 64), np.float32)
+
+
+def _filled(tokens: int, dtype: str = "f16") -> tuple[octavo.KVCache, int]:
+    cache = octavo.KVCache(1, 8, 64, 1 << 22, dtype)
+    sequence = cache.new_sequence()
+    for _ in range(tokens // _CHUNK):
+        cache.write(0, _TOKENS, _TOKENS, cache.extend([sequence], [_CHUNK]))
+    return cache, sequence
+
+
+def _decode(tokens: int, dtype: str = "f16", **options: object) -> None:
+    cache, sequence = _filled(tokens, dtype)
+    for _ in range(10):
+        cache.write(0, _TOKENS[:1], _TOKENS[:1], step := cache.extend([sequence], [1]))
+        octavo.attention(_TOKENS[:1], cache, 0, step, **options)
+
+
+def _forks(count: int) -> None:
+    cache, parent = _filled(_CHUNK)
+    sequences, rows = [cache.fork(parent) for _ in range(count)], np.broadcast_to(_TOKENS[0], (count, 8, 64))
+    for _ in range(3):
+        cache.write(0, rows, rows, step := cache.extend(sequences, [1] * count))
+        octavo.attention(rows, cache, 0, step)
+    for sequence in sequences:
+        cache.free(sequence)
+
+
+def _saving(tokens: int) -> None:
+    cache, sequence = _filled(tokens, "int8")
+    with tempfile.NamedTemporaryFile() as file:
+        cache.save(sequence, file.name)
+        cache.load(file.name)
+
+
+def _experts(tokens: int) -> None:
+    weights, x = _TOKENS.reshape(16, 128, 128), np.resize(_TOKENS, (tokens, 128))
+    octavo.MoE(weights, weights, weights, dtype="q8_0")(x, *octavo.route(x[:, :16], 4))
+
+
+def _queued(kind: type, calls: int) -> None:
+    with kind() as block:
+        for _ in range(calls):
+            octavo.add(_TOKENS[0], _TOKENS[1], scale=0, out=_TOKENS[0])
+    block.replay() if kind is octavo.Graph else block.synchronize()
+
+
+@lru_cache
+def _llm() -> octavo.LLM:
+    return octavo.LLM(DEFAULT_MODEL, "q8_0", reuse=0)
+
+
+def _prompts(count: int) -> None:
+    _llm().generate(np.random.default_rng(0).integers(100, 40_000, (count, 12)), max_tokens=4)
+
+
+_JOBS: dict[str, tuple[Callable[[int], None], int]] = {
+    "Filling a sequence, and decoding": (_decode, 102_400),
+    "The same, int8 and sparse": (partial(_decode, dtype="int8", sparse=octavo.Sparse()), 102_400),
+    "Forks that decode together": (_forks, 1000),
+    "Saving and loading, in tokens": (_saving, 51_200),
+    "MoE, in tokens": (_experts, 20_000),
+    "A graph's calls": (partial(_queued, octavo.Graph), 10_000),
+    "A stream's calls": (partial(_queued, octavo.Stream), 10_000),
+    "Prompts in one call to LLM": (_prompts, 64),
+}
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def _measure(name: str, size: int) -> None:
+    job, usual = _JOBS[name]
+    job(usual // 10)  # loads the kernels
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = _resident("VmRSS"), time.perf_counter()
+    job(size)
+    print(time.perf_counter() - start, (_resident("VmHWM") - before) / MEGABYTE)
+
+
+def scaling() -> Iterator[dict]:
+    for name, (_, usual) in _JOBS.items():
+        runs = (output(sys.executable, __file__, name, size).split() for size in (usual, usual, 10 * usual))
+        _, (seconds, peak), (longer, higher) = (map(float, run) for run in runs)  # the first may have compiled
+        row = {"Case": name, "Size": f"{usual:,}", "Seconds": seconds, "At ten times": longer}
+        yield row | {"Added MB": peak, "MB at ten times": higher}
+
+
+if __name__ == "__main__":
+    _measure(sys.argv[1], int(sys.argv[2]))
