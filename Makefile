@@ -13,8 +13,9 @@ LLAMA := build/llama.cpp
 run: $(BIN)/octavo
 	@$(BIN)/octavo generate -- "$$PROMPT"
 
+# Every core has a test of its own, so libraries' idle threads must not spin.
 test: $(BIN)/pytest
-	$(BIN)/pytest -q -n auto
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

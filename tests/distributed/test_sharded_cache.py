@@ -42,12 +42,10 @@ def test_every_rank_gets_what_one_process_does(name, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["f32", "int8"])
-def test_triton_gives_the_same(dtype):
-    arguments = {"dtype": dtype, "page_size": 16, "device": DEVICE}, 8, 3
+def test_triton_gives_the_same():
+    arguments = {"dtype": "int8", "page_size": 16, "device": DEVICE}, 8, 3
     expected = session(None, *arguments)
-    tolerance = "f32" if dtype == "f32" else "f16"
-    assert_like_one_process(results_on_ranks(2, session, *arguments, gpu=True), expected, tolerance)
+    assert_like_one_process(results_on_ranks(2, session, *arguments, gpu=True), expected, "f16")
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -7,18 +7,27 @@ import pytest
 from support.processes import python
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+WIDEST = (
+    "decode MLA",
+    "prefill f16",
+    "prefill int8",
+    "prefill biased",
+    "prefill 1024",
+)  # for the older GPU, to save time
 
 
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
-def test_every_variant(architecture):
+def test_every_variant(architecture, pytestconfig):
     pytest.importorskip("triton")
     program = Path(__file__).parents[1] / "support/compile_only.py"
-    finished = python("-P", program, architecture, OCTAVO_BACKEND="triton", TRITON_INTERPRET="0")
+    names = WIDEST if architecture == 80 and pytestconfig.getoption("hypothesis_profile") != "thorough" else ()
+    settings = {"OCTAVO_BACKEND": "triton", "TRITON_INTERPRET": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    finished = python("-P", program, architecture, *names, **settings)
     assert finished.returncode == 0, finished.stderr
     kernels = json.loads(finished.stdout)
     assert max(shared for *_, shared in kernels) <= SHARED_BYTES[architecture]
     instructions = {call: instruction for call, kernel, instruction, _ in kernels if kernel == "attend"}
-    assert len(instructions) == 25
+    assert len(instructions) == (len(names) or 26)
     for call, instruction in instructions.items():
         is_wide = call.startswith("prefill") and not call.endswith(("MLA", "1024")) and architecture == 90
         assert instruction == (None if call.endswith("f32") else "wgmma" if is_wide else "mma.sync"), call

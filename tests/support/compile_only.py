@@ -24,8 +24,8 @@ def zeros(*shape, dtype=HALF):
     return torch.zeros(shape, dtype=dtype)
 
 
-def cached(dtype, tokens, q_dtype=HALF, dim=128, settings=None, **options):
-    cache = octavo.KVCache(1, 2, dim, 1024, dtype, **settings or {})
+def cached(dtype, tokens, q_dtype=HALF, dim=128, settings=None, kind=octavo.KVCache, **options):
+    cache = kind(1, 2, dim, 1024, dtype, **settings or {})
     step, k = cache.extend([sequence := cache.new_sequence()], [tokens]), zeros(tokens, 2, dim)
     cache.write(0, k, k[..., : cache.value_dim], step)
     octavo.attention(zeros(tokens, 8, dim, dtype=q_dtype), cache, 0, step, **options)
@@ -38,6 +38,11 @@ def paged(layout, tokens, key_shape, value_shape=None):
     octavo.paged_attention(x, *pools, where, [tokens], layout)
 
 
+def sharded():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    cached("f16", 1, kind=octavo.distributed.ShardedKVCache, mask=zeros(80, dtype=torch.bool), **BIASES)
+
+
 def others():
     x, pool = zeros(3, 2, 64), zeros(2, 8, 2, 64)
     octavo.copy_pages([pool], [0], [1])
@@ -48,7 +53,7 @@ def others():
 
 BIASES = {"softcap": 9, "alibi_slopes": zeros(8), "sinks": zeros(8), "return_lse": True}
 MLA = {"value_dim": 512, "values_in_keys": True}
-CALLS = {"others": others}
+CALLS = {"others": others, "decode sharded": sharded}
 for phase, n in ("decode", 1), ("prefill", 70):
     CALLS |= {
         f"{phase} f16": lambda n=n: cached("f16", n),

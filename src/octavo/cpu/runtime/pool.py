@@ -38,7 +38,7 @@ class Program:
 
 class Failure(NamedTuple):
     number: int  # of the launch
-    error: Any
+    error: Exception
 
 
 class ThreadPool:
@@ -93,9 +93,8 @@ class ThreadPool:
                 number = first + ctypes.c_int64.from_address(self._failure).value
                 explain = launches[number].explain
                 assert explain, "only checks return a status"
-                if status != claim.PAUSED:
-                    return Failure(number, explain(status))
-            if error := explain(status):  # which may wait for long, so other threads get the pool
+                error = None if status == claim.PAUSED else explain(status)
+            if error := error or explain(status):  # a pause may be long, so other threads get the pool meanwhile
                 return Failure(number, error)
             address += sum(len(launch.code) for launch in launches[first : number + 1])
             first = number + 1
