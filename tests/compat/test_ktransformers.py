@@ -161,7 +161,7 @@ def test_mlp(hidden, inner, dtypes):
     mlp, x, out = cpuinfer_ext.mlp.MLP(config), (torch.randn(30, hidden) / 100).half(), torch.empty(30, hidden).half()
     run(mlp.warm_up(), mlp.forward(30, *at(x, out)))
     expected = functional.silu(x.float() @ gate.float().T) * (x.float() @ up.float().T) @ down.float().T
-    assert relative_error(out, expected) < 0.001
+    assert relative_error(out, expected) < (0.005 if torch.bfloat16 in dtypes else 0.001)  # bf16's dot rounds x
 
 
 @pytest.mark.parametrize("dtype", GGML_TYPES)

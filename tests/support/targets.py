@@ -9,7 +9,7 @@ from octavo.cpu.simd.dots import PairDot
 from octavo.cpu.simd.emit import builder
 from octavo.cpu.simd.target import Target
 from octavo.cpu.simd.tile import coerce
-from octavo.cpu.simd.x86 import AVX512_BF16
+from octavo.cpu.simd.x86 import AVX512_BF16, AVX512_VNNI
 from octavo.formats import BF16
 
 
@@ -48,7 +48,7 @@ class EmulatedAvx512(Target):
 def _tested_targets():
     best = (runnable := host.runnable_targets())[0]
     if best is AVX512_BF16:
-        return runnable
+        return tuple(each for each in runnable if each is not AVX512_VNNI)  # which has no dot that the others lack
     return *runnable, EmulatedAvx512(
         "emulated", best.architecture, best.cpu, best.features, 16, 32, unsigned_codes=True
     )
