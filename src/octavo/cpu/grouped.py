@@ -25,8 +25,8 @@ from octavo.cpu.stripes import PANEL_COLUMNS, QUAD, STRIPE, fields_of, striping
 from octavo.formats import F16, F32, I32, Format, Quantised
 
 # A stripe of the left operand: 32 signed bytes, their fp32 scale, and the sums of the numbers that they stand for,
-# in all and in each half. For codes that are whole bytes, the last is instead the integer that takes away what
-# making those unsigned adds, so that a weight of zero gives exactly zero.
+# in all and in each half. With a scale of its own, the last is instead the integer that takes away what the codes'
+# zero adds, so that a weight of zero gives exactly zero.
 _SURPLUS = 3
 _ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
@@ -43,8 +43,8 @@ def _neighbours(vector: Any) -> Any:
 
 
 @unrolled
-def store_left_stripes(destination: View, source: View, stripes: int, whole_bytes: Any) -> None:
-    """They share one scale. `whole_bytes` is 1 if the codes that they will meet are, and otherwise 0."""
+def store_left_stripes(destination: View, source: View, stripes: int, whole_bytes: Any, zero: Any) -> None:
+    """They share one scale. The rest is of the codes that they will meet: `whole_bytes` is 1 or 0."""
     numbers = source.with_stride(STRIPE).load_rows(stripes, STRIPE)
     sizes = abs(numbers)
     if target().byte_dot(None, STRIPE // QUAD).bounds_pairs:
@@ -56,10 +56,10 @@ def store_left_stripes(destination: View, source: View, stripes: int, whole_byte
         rounded = store_rounded(own, numbers.row(stripe), where(largest > SMALLEST_SCALED, 127.0 / largest, 0.0))
         halves = [Tile((rounded - ROUNDER).parts, 2).row(half).sum() for half in range(2)]
         total, after = halves[0] + halves[1], own.after(STRIPE)
-        for place, number in enumerate([1.0, total, halves[0]]):
+        for place, number in enumerate([1.0, total, *(halves if stripes > 1 else ())]):
             after.cast(F32)[place] = scale * number
-        surplus = fma(total, -128.0, ROUNDER).reinterpret(INT32) - _ROUNDER_BITS
-        after.cast(I32)[_SURPLUS] = where(whole_bytes > 0, surplus, (scale * halves[1]).reinterpret(INT32))
+        if stripes == 1:
+            after.cast(I32)[_SURPLUS] = fma(total, zero * -1, ROUNDER).reinterpret(INT32) - _ROUNDER_BITS
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,12 @@ class Pass:
     stored: Quantised
     rows: int  # of a tile
     columns: int
-    lone: bool = False  # there is only one row, so its bytes stay in registers
+    fewest_rows: int  # that a call of this kind has in all
+
+    @property
+    def lone(self) -> bool:
+        """There is only one row, so its bytes stay in registers."""
+        return self.fewest_rows == 1
 
 
 @unrolled
@@ -81,9 +86,12 @@ def stripe_at(stored: Quantised, panel: View, k: Any) -> View:
     return block_at(stored, panel, k).after(header + k % stored.block // STRIPE * _stripe_bytes(stored))
 
 
-@unrolled
+def zero_code(stored: Quantised, active: Target) -> int:
+    return 128 if stored.signed and active.unsigned_codes else stored.zero
+
+
 def _zero(stored: Quantised) -> int:
-    return 128 if stored.signed and target().unsigned_codes else stored.zero
+    return zero_code(stored, target())
 
 
 def byte_dot_for(stored: Quantised, active: Target) -> ByteDot:
@@ -93,18 +101,19 @@ def byte_dot_for(stored: Quantised, active: Target) -> ByteDot:
 
 @unrolled
 def _tiled(stored: Quantised) -> Pass:
-    return Pass(stored, byte_dot_for(stored, target()).rows, target().lanes * target().registers // 8)
+    rows = byte_dot_for(stored, target()).rows
+    return Pass(stored, rows, target().lanes * target().registers // 8, rows)
 
 
 @unrolled
 def _single(stored: Quantised) -> Pass:
     """A vector of columns takes eight registers for its codes."""
-    return Pass(stored, 1, target().lanes * target().registers // 16)
+    return Pass(stored, 1, target().lanes * target().registers // 16, 2)
 
 
 @unrolled
 def _lone(stored: Quantised) -> Pass:
-    return replace(_single(stored), lone=True)
+    return replace(_single(stored), fewest_rows=1)
 
 
 @unrolled
@@ -151,12 +160,12 @@ def _load_halves(stored: Quantised, block: View, column: Any, columns: int) -> t
 
 
 def _load_scales(stored: Quantised, block: View, stripe: View, column: Any, columns: int) -> Tile:
-    """The two rows of `_load_halves` or, if there are factors, a row of them for each group."""
+    """The steps and any minima or, if there are factors, a row of them for each group."""
     if stored.factor_bits:
         dot, groups = byte_dot_for(stored, target()), range(STRIPE // stored.group)
         rows = [dot.spread(_load_factors(stored, stripe, group, column, columns, False)) for group in groups]
     else:
-        rows = list(_load_halves(stored, block, column, columns))
+        rows = list(_load_halves(stored, block, column, columns)[: 1 + stored.has_minimum])
     return stack(rows)
 
 
@@ -173,19 +182,20 @@ def _add_tile(
     def words(row: int, quad: int) -> Tile:
         return held.row(quad) if held else repeated_word(left.at(row, quad * QUAD))
 
+    def surplus(row: int) -> Tile:
+        return repeated_word(left.at(row, STRIPE + _SURPLUS * I32.bytes))
+
+    start = surplus if _zero(stored) and not stored.factor_bits else None
     for group in range(STRIPE // stored.group):
         own, factors = range(group * quads, (group + 1) * quads), partial(scales, group) if stored.factor_bits else None
-        products = dot.multiply(codes, words, shape.rows, shape.columns, own, factors)
+        products = dot.multiply(codes, words, shape.rows, shape.columns, own, factors, start)
         for row in range(shape.rows):
             numbers, total = left.at(row, STRIPE).cast(F32), sums.row(row).load(shape.columns)
             if factors:
                 total += products.row(row)
-            elif stored.signed and _zero(stored):
-                exact = products.row(row) + Tile([left.at(row, STRIPE + _SURPLUS * I32.bytes).read(INT32)])
-                total = fma(exact.to_floats() * numbers[0], scales(0), total)
             else:
                 total = fma(products.row(row).to_floats() * numbers[0], scales(0), total)
-                if stored.has_minimum or _zero(stored):
+                if stored.has_minimum:
                     total = fma(scales(1), numbers[1], total)
             sums.row(row).store(total)
 
@@ -205,46 +215,60 @@ def _decode(shape: Pass, block: View, stripe: View, column: Any, spare: View) ->
 
 
 @unrolled
-def _add_decoded(shape: Pass, sums: View, left: View, held: Any, decoded: tuple) -> None:
-    def rows_of(part: Tile | View) -> Callable[[int], Tile]:
-        return part.row if isinstance(part, Tile) else lambda row: part.row(row).load(shape.columns)
-
-    _add_tile(
-        shape,
-        sums,
-        left.with_stride(LEFT_ROW_BYTES),
-        held if shape.lone else None,
-        rows_of(decoded[0]),
-        rows_of(decoded[1]),
-    )
+def _tile_bytes(shape: Pass) -> int:
+    """Of each stream, for one tile of a stripe."""
+    return -(-striping(shape.stored).block * shape.columns * STRIPE // (shape.stored.block * target().read_streams))
 
 
 @unrolled
-def _prefetch_share(shape: Pass, streams: tuple[View, ...]) -> tuple[View, ...]:
-    """As many bytes as one tile of a stripe uses, shared between the streams."""
-    size = -(-striping(shape.stored).block * shape.columns * STRIPE // (shape.stored.block * len(streams)))
-    for offset in range(0, size, CACHE_LINE):
-        for stream in streams:
-            stream.after(offset).prefetch()
-    return tuple(stream.after(size) for stream in streams)
+def _fetches(shape: Pass) -> int:
+    """From each stream, in one tile. They are enough for every line, however few the rows."""
+    return -(-_tile_bytes(shape) * shape.rows // (CACHE_LINE * shape.fewest_rows))
+
+
+@unrolled
+def _add_decoded(shape: Pass, sums: View, left: View, held: Any, decoded: tuple, ahead: tuple) -> tuple:
+    """Prefetches go between the dots, as Zen 5 drops most of a long burst. Returns where they have got to."""
+    quads, count = STRIPE // QUAD, _fetches(shape)
+
+    def row_of(part: Tile | View, row: int) -> Tile:
+        return part.row(row) if isinstance(part, Tile) else part.row(row).load(shape.columns)
+
+    def codes(quad: int) -> Tile:
+        nonlocal ahead
+        for _ in range(count * quad // quads, count * (quad + 1) // quads):
+            for stream in ahead:
+                stream.prefetch()
+            ahead = tuple(stream.row(1) for stream in ahead)
+        return row_of(decoded[0], quad)
+
+    _add_tile(shape, sums, left, held if shape.lone else None, codes, partial(row_of, decoded[1]))
+    return ahead
+
+
+@unrolled
+def _paced(streams: tuple[View, ...], offset: Any, pace: Any) -> tuple[View, ...]:
+    return tuple(stream.after(offset).with_stride(pace) for stream in streams)
 
 
 @native
 def _add_rows(
     shape: Pass, out: View, left: View, panel: View, first: int, stop: int, rows: int, upcoming: tuple, spare: View
 ) -> None:
+    whole = 1 if shape.lone else rows - rows % shape.rows
+    fetches = whole // shape.rows * _fetches(shape) + (0 if shape.lone else rows - whole) * _fetches(_one_row(shape))
+    pace = (_tile_bytes(shape) + fetches - 1) // fetches
     for k in range(first, stop, STRIPE):
         block, stripe = block_at(shape.stored, panel, k), stripe_at(shape.stored, panel, k)
         stripes = left.after((k - first) // STRIPE * LEFT_STRIPE_BYTES).with_stride(LEFT_ROW_BYTES)
         held = _hold_left(shape, stripes)
         for column in range(0, PANEL_COLUMNS, shape.columns):
-            upcoming, decoded = _prefetch_share(shape, upcoming), _decode(shape, block, stripe, column, spare)
-            sums = out.after(column).with_stride(PANEL_COLUMNS)
-            whole = 1 if shape.lone else rows - rows % shape.rows
+            ahead, upcoming = _paced(upcoming, 0, pace), _paced(upcoming, _tile_bytes(shape), 0)
+            sums, decoded = out.after(column).with_stride(PANEL_COLUMNS), _decode(shape, block, stripe, column, spare)
             for row in range(0, whole, shape.rows):
-                _add_decoded(shape, sums.row(row), stripes.row(row), held, decoded)
+                ahead = _add_decoded(shape, sums.row(row), stripes.row(row), held, decoded, ahead)
             for row in range(whole, rows if shape.rows > 1 else 0):
-                _add_decoded(_one_row(shape), sums.row(row), stripes.row(row), held, decoded)
+                ahead = _add_decoded(_one_row(shape), sums.row(row), stripes.row(row), held, decoded, ahead)
 
 
 def _added_groups(stored: Quantised) -> range:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.cpu.grouped import DEPTH_BLOCK
+from octavo.cpu.grouped import DEPTH_BLOCK, zero_code
 from octavo.cpu.panels import Panels
 from octavo.cpu.product import TILE_ROWS
 from octavo.cpu.projection import (
@@ -25,7 +25,7 @@ from octavo.cpu.runtime.launch import Launch, launch, planned_launch, threads_fo
 from octavo.cpu.runtime.memory import Workspace, address_of, round_up, workspace
 from octavo.cpu.simd import host
 from octavo.cpu.stripes import PANEL_COLUMNS
-from octavo.formats import F32, I32
+from octavo.formats import F32, I32, Format, Quantised
 
 ITEM_ROWS = 240
 _LEAST_ITEM_ROWS = 48  # fewer would be bound by reading the weights again
@@ -49,7 +49,6 @@ class Chain:
     def __init__(self, layers: Sequence[Panels], activation: str = "") -> None:
         self.layers, first, last = layers, layers[0], layers[-1]
         self._activation = list(ACTIVATIONS).index(activation) if activation else -1
-        self._kinds = [(LEFT_KINDS.index(left_kind(each.format)), getattr(each.format, "signed", 0)) for each in layers]
         # Gating gives a stripe at a time, so a scale that spans several has to wait for a launch of its own.
         self._packs_hidden = len(layers) > 1 and left_kind(last.format) is I32
         widths = first.inputs, last.inputs * (len(layers) > 1), first.outputs * (len(layers) > 2 or self._packs_hidden)
@@ -80,10 +79,10 @@ class Chain:
         """`source` and `destination` are each a packed `Rows` and the first row to use."""
         *early, last = self.layers
         start, result, left = address_of(memory), list[Launch](), b""
-        hidden = Left.pack(start + rows * self._left_bytes, rows, *((0, 0) if self._packs_hidden else self._kinds[-1]))
+        hidden = Left.pack(start + rows * self._left_bytes, rows, *_kind(F32 if self._packs_hidden else last.format))
         ups_at = rows * (self._left_bytes + self._hidden_bytes)
         for number, layer in enumerate(early or [last]):
-            if left != (left := Left.pack(start, rows, *self._kinds[number])):
+            if left != (left := Left.pack(start, rows, *_kind(layer.format))):
                 result.append(_packing(source, rows, layer.inputs, left, routing.tokens if routing else 0))
             if number == len(early) - 1:
                 gating = self._activation, hidden, start + ups_at if number else 0, NO_ROWS, 0
@@ -94,10 +93,16 @@ class Chain:
                 result.append(_projection(layer, rows, left, to_ups, routing))
         if self._packs_hidden:  # each row of each block of depth counts as a row
             blocks = memory[rows * self._left_bytes : ups_at].view(np.float32).reshape(-1, DEPTH_BLOCK)
-            flat, hidden = (Left.pack(start + ups_at, count, *self._kinds[-1]) for count in (len(blocks), rows))
+            flat, hidden = (Left.pack(start + ups_at, count, *_kind(last.format)) for count in (len(blocks), rows))
             result.append(_packing((rows_of(blocks), 0), len(blocks), DEPTH_BLOCK, flat, 0))
         result.append(_projection(last, rows, hidden if early else left, (-1, hidden, 0, *destination), routing))
         return result
+
+
+def _kind(stored: Format) -> tuple[int, int, int]:
+    """The fields of a `Left` that follow from the weights' format."""
+    codes = (stored.signed, zero_code(stored, host.active_target())) if isinstance(stored, Quantised) else (0, 0)
+    return LEFT_KINDS.index(left_kind(stored)), *codes
 
 
 def item_count(work: int, threads: int) -> int:

@@ -45,6 +45,7 @@ class Left(Record):
     rows: int
     kind: int  # an index into LEFT_KINDS
     whole_bytes: int  # whether the weights' codes are
+    zero: int  # the code that stands for zero
 
     def block(self, kind: Format, row: int, k: int) -> View:
         """`k` starts a stripe."""
@@ -88,7 +89,7 @@ class Projection(Record):
 @unrolled
 def _store_stripe(kind: Format, left: Left, row: Any, k: Any, numbers: View) -> None:
     if kind is U8:
-        store_left_stripes(left.block(kind, row, k), numbers, 1, left.whole_bytes)
+        store_left_stripes(left.block(kind, row, k), numbers, 1, left.whole_bytes, left.zero)
     else:
         dot_for(kind).store_left(left.block(kind, row, k), numbers.load(STRIPE))
 
@@ -100,7 +101,7 @@ def _kinds_by_stripe() -> tuple[Format, ...]:
 
 @unrolled
 def _store_block(left: Left, row: Any, k: Any, numbers: View) -> None:
-    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE, left.whole_bytes)
+    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE, left.whole_bytes, left.zero)
 
 
 @Kernel

@@ -17,6 +17,7 @@ SMALLEST_SCALED = 1e-30  # a smaller number's reciprocal could overflow
 
 Codes = Callable[[int], Tile]  # a quad's, for every column
 Left = Callable[[int, int], Tile]  # a row's quad, in every lane
+Start = Callable[[int], Tile] | None  # a row's, in every lane
 Factors = Callable[[], Tile] | None  # loaded at each use, as no register is free to keep them
 Factor = Callable[[], ir.Value] | None
 
@@ -76,11 +77,16 @@ class ByteDot:
                         hold(parts[at], *own)
         return Tile([seen_as(INT32, part) for part in parts], sums.rows)
 
-    def multiply(self, codes: Codes, left: Left, rows: int, columns: int, quads: range, factors: Factors) -> Tile:
-        """The finished sums of these quads alone, times each column's factor."""
-        sums = self.accumulate(zeros(rows, columns).reinterpret(INT32), codes, left, quads, factors)
-        vectors = len(sums.parts) // rows
-        return Tile([self.finish(part, _factor(factors, at % vectors)) for at, part in enumerate(sums.parts)], rows)
+    def multiply(
+        self, codes: Codes, left: Left, rows: int, columns: int, quads: range, factors: Factors, start: Start = None
+    ) -> Tile:
+        """The finished sums of these quads alone, either times each column's factor or plus each row's `start`."""
+        none = zeros(rows, columns).reinterpret(INT32)
+        vectors = len(none.parts) // rows
+        first = Tile([part for row in range(rows) for part in start(row).parts * vectors], rows) if start else none
+        sums = self.accumulate(none if self.keeps_halves else first, codes, left, quads, factors)
+        sums = Tile([self.finish(part, _factor(factors, at % vectors)) for at, part in enumerate(sums.parts)], rows)
+        return sums + first if self.keeps_halves else sums
 
 
 class WordDot(ByteDot):
