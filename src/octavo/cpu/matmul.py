@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.cpu.grouped import DEPTH_BLOCK, zero_code
+from octavo.cpu.grouped import zero_code
+from octavo.cpu.left_stripes import DEPTH_BLOCK
 from octavo.cpu.panels import Panels
 from octavo.cpu.product import TILE_ROWS
 from octavo.cpu.projection import (

@@ -3,21 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from octavo.cpu.grouped import (
-    DEPTH_BLOCK,
-    LEFT_ROW_BYTES,
-    LEFT_STRIPE_BYTES,
-    clear_sums,
-    multiply_groups,
-    store_left_stripes,
-    stripe_at,
-)
+from octavo.cpu.grouped import multiply_groups, stripe_at
+from octavo.cpu.left_stripes import DEPTH_BLOCK, LEFT_ROW_BYTES, LEFT_STRIPE_BYTES, store_left_stripes
 from octavo.cpu.panels import Weights
 from octavo.cpu.product import cell, dot_for, multiply
 from octavo.cpu.rows import Rows, read_row, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import Extent
-from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled
+from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled, zeros
 from octavo.cpu.simd.emit import target
 from octavo.cpu.stripes import PANEL_COLUMNS, STRIPE
 from octavo.formats import BF16, F32, I32, U8, Format, Quantised
@@ -193,7 +186,8 @@ def _add_floats(stored: Format, job: Projection, sums: View, panel: View, run: R
 
 @native
 def _add_codes(stored: Quantised, job: Projection, sums: View, panel: View, run: Run, blocks: int) -> None:
-    clear_sums(sums, run.rows)
+    for row in range(run.rows):
+        sums.row(row).store(zeros(1, PANEL_COLUMNS))
     for turn in range(blocks):
         k, upcoming = _block_start(turn, blocks), _upcoming(stored, job.weights, panel, turn, blocks)
         left, stop = job.left.block(U8, run.first_row, k), min(k + DEPTH_BLOCK, job.weights.depth)

@@ -20,7 +20,7 @@ class SignedDot(ByteDot):
 @dataclass(frozen=True)
 class Arm(Target):
     def byte_dot(self, largest: int | None, quads: int) -> ByteDot:
-        return SignedDot() if "dotprod" in self.features else ByteDot(rows=4)
+        return SignedDot() if "dotprod" in self.features else ByteDot()
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = byte_vector(table)

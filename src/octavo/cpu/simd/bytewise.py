@@ -44,7 +44,6 @@ def _add_neighbours(vector: ir.Value) -> ir.Value:
 class ByteDot:
     """Exact sums of products of bytes, in plain arithmetic. The left ones are from -127 to 127."""
 
-    rows: int = 6  # of a tile
     quads: int = 1  # that `add` takes
     keeps_halves: ClassVar[bool] = False  # its sums are 16 bits wide until they are finished
     bounds_pairs: ClassVar[bool] = False  # each two left bytes must add up to at most 128, either way

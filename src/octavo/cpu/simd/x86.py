@@ -117,8 +117,8 @@ class X86(Target):
         if "avx512vnni" in self.features:
             return Vnni()
         if largest is None:
-            return Bounded(rows=4)
-        return Narrow() if 2 * 127 * largest * quads <= 0x7FFF else Widening(rows=4, quads=2)
+            return Bounded()
+        return Narrow() if 2 * 127 * largest * quads <= 0x7FFF else Widening(quads=2)
 
     def word_dot(self) -> ByteDot:
         return Words()
