@@ -37,7 +37,7 @@ def triple(target: Target) -> str:
 
 
 def _machine(target: Target) -> binding.TargetMachine:
-    features = ",".join(f"+{feature}" for feature in target.features)
+    features = ",".join(f"+{feature}" for feature in (*target.features, *target.tuning))
     return binding.Target.from_triple(triple(target)).create_target_machine(
         cpu=target.cpu, features=features, opt=3, reloc="pic", codemodel="small"
     )

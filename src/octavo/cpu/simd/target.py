@@ -18,6 +18,7 @@ class Target:
     architecture: str = ""  # as in an LLVM triple; empty for any
     cpu: str = "generic"  # LLVM's name for the oldest CPU that runs it
     features: tuple[str, ...] = ()  # LLVM's names for the extensions that it needs
+    tuning: tuple[str, ...] = ()  # and for what it should assume of their speed
     lanes: int = 4  # floats in a vector register
     registers: int = 16
     register_class: str = ""  # the letter that inline assembly knows them by

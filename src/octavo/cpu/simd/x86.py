@@ -136,7 +136,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 
 def _avx512(name: str, *dots: str) -> X86:
-    return X86(name, "x86_64", "x86-64-v4", (*_AVX512, *dots), lanes=16, registers=32)
+    # Without the tuning LLVM splits the dot of words in two, to hide a latency that a tile already hides.
+    return X86(name, "x86_64", "x86-64-v4", (*_AVX512, *dots), ("fast-dpwssd",), lanes=16, registers=32)
 
 
 AVX512_BF16 = _avx512("avx512-bf16", "avx512vnni", "avx512bf16")
