@@ -30,7 +30,7 @@ def assert_as_the_cache(batch, q, pages, layout="NHD", starts=None, **options):
 
 @each_dtype
 @each_layout
-@pytest.mark.parametrize("page_size", [1, 16, 100])
+@pytest.mark.parametrize("page_size", [1, 2, 4, 16, 100])
 def test_decode_and_prefill_round_every_edge(target, dtype, layout, page_size):
     for counts in [min(n, 1) for n in EDGES], [n // 5 for n in EDGES]:
         batch = Batch.random(EDGES, counts, dtype, kv_heads=3)
@@ -40,7 +40,7 @@ def test_decode_and_prefill_round_every_edge(target, dtype, layout, page_size):
 
 
 @each_dtype
-@given(data=st.data(), layout=st.sampled_from(LAYOUTS), page_size=st.sampled_from([1, 3, 8, 16, 24, 64, 200]))
+@given(data=st.data(), layout=st.sampled_from(LAYOUTS), page_size=st.sampled_from([1, 2, 3, 4, 8, 16, 24, 64, 200]))
 def test_any_batch_with_any_options(target, dtype, data, layout, page_size):
     lengths, counts, kv_heads, group, dim, value_dim = data.draw(batch_shapes())
     batch = Batch.random(lengths, counts, dtype, kv_heads, dim, value_dim)

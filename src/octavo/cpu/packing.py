@@ -3,13 +3,15 @@
 from typing import Any
 
 from octavo.cpu.product import cell
-from octavo.cpu.simd import GRANULE, View, outlined, unrolled, view_at
+from octavo.cpu.simd import GRANULE, View, native, outlined, switch, unrolled, view_at
 from octavo.cpu.simd.scattered import Runs
-from octavo.cpu.simd.shuffles import PIECE_BYTES, load_interleaved, load_transposed
+from octavo.cpu.simd.shuffles import PIECE_BYTES, load_deinterleaved, load_interleaved, load_transposed
 from octavo.formats import U8
 
 # Which of the source's elements are neighbours: none, whole pieces along the summed axis, or all of a row's columns.
-NO_RUNS, SUMMED_RUNS, COLUMN_RUNS = range(3)
+# Or else a few along the summed axis, which the next column's follow; the kinds from SHORT_RUNS on have these lengths.
+NO_RUNS, SUMMED_RUNS, COLUMN_RUNS, SHORT_RUNS = range(4)
+SHORT_LENGTHS = 2, 4
 
 
 @unrolled
@@ -47,6 +49,23 @@ def _fetch(upcoming: Any, amount: Any) -> Any:
     return upcoming.after(amount)
 
 
+@unrolled
+def _store_short(length: int, panel: View, source: View) -> None:
+    element = panel.format
+    panel.store_encoded(load_deinterleaved(source, element.bytes * element.interleave, length // element.interleave))
+
+
+@unrolled
+def _short_lengths() -> tuple[int, ...]:
+    return SHORT_LENGTHS
+
+
+@native
+def run_length(panel: View, runs: int) -> int:
+    """Along the summed axis."""
+    return piece_length(panel) if runs == SUMMED_RUNS else 2 << runs - SHORT_RUNS if runs >= SHORT_RUNS else 1
+
+
 @outlined
 def pack(panel: View, base: int, summed: View, columns: View, depth: int, width: int, runs: int, upcoming: Any) -> None:
     """Fill exactly `panel[:depth, :width]`. Element (k, c) comes from the address `base + summed[k] + columns[c]`.
@@ -74,6 +93,15 @@ def pack(panel: View, base: int, summed: View, columns: View, depth: int, width:
                 _copy_granules(into, neighbours, column, 4)
             for column in range(wide, width, GRANULE):
                 _copy_granules(into, neighbours, min(column, last), 1)
+    elif runs >= SHORT_RUNS and last >= 0:
+        length = run_length(panel, runs)
+        done, pace = depth - depth % length, upcoming.stride * GRANULE * length // (depth * width + 1) + 1
+        for k in range(0, done, length):
+            source = view_at(base + summed[k] + columns[0]).cast(panel.format)
+            for column in range(0, width, GRANULE):
+                upcoming, first = _fetch(upcoming, pace), min(column, last)
+                into = cell(panel, k, first)
+                switch(runs - SHORT_RUNS, _short_lengths(), _store_short, into, source.after(first * length))
     for k in range(done, depth):
         for column in range(width):
             cell(panel, k, column).copy_element(view_at(base + summed[k] + columns[column]))

@@ -71,22 +71,26 @@ def locate(rows: Rows, index: int, column: int) -> View:
 
 @native
 def _decode(element: Format, source: View, stride: int, count: int, row: View) -> None:
-    vectorised = count & -GRANULE if stride == element.bytes else 0
-    for column in range(0, vectorised, GRANULE):
-        row.after(column).store(source.cast(element).after(column).load(GRANULE))
     if count % GRANULE:
         row.after(count & -GRANULE).store(zeros(1, GRANULE))
-    for column in range(vectorised, count):
-        row[column] = source.after(column * stride).cast(element)[0]
+    if stride == element.bytes and count >= GRANULE:
+        for column in range(0, count, GRANULE):
+            first = min(column, count - GRANULE)  # the last granule overlaps the one before, if it has to
+            row.after(first).store(source.cast(element).after(first).load(GRANULE))
+    else:
+        for column in range(count):
+            row[column] = source.after(column * stride).cast(element)[0]
 
 
 @native
 def _encode(element: Format, destination: View, stride: int, count: int, row: View) -> None:
-    vectorised = count & -GRANULE if stride == element.bytes else 0
-    for column in range(0, vectorised, GRANULE):
-        destination.cast(element).after(column).store(row.after(column).load(GRANULE))
-    for column in range(vectorised, count):
-        destination.after(column * stride).cast(element)[0] = row[column]
+    if stride == element.bytes and count >= GRANULE:
+        for column in range(0, count, GRANULE):
+            first = min(column, count - GRANULE)
+            destination.cast(element).after(first).store(row.after(first).load(GRANULE))
+    else:
+        for column in range(count):
+            destination.after(column * stride).cast(element)[0] = row[column]
 
 
 @outlined

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SUMMED_RUNS
+from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SHORT_LENGTHS, SHORT_RUNS, SUMMED_RUNS
 from octavo.cpu.pages import (
     SHEET_TOKENS,
     AnyPages,
@@ -52,8 +52,12 @@ def _describe(axes: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype
         runs = SUMMED_RUNS if stride["D"] == size and (whole_rows or not count["D"] % piece) else NO_RUNS
     elif stride["D"] == size and whole_rows:
         runs = COLUMN_RUNS
+    elif stride["N"] == size and not count["N"] % piece:
+        runs = SUMMED_RUNS
+    elif stride["N"] == size and count["N"] in SHORT_LENGTHS and stride["D"] == count["N"] * size:
+        runs = SHORT_RUNS + SHORT_LENGTHS.index(count["N"])
     else:
-        runs = SUMMED_RUNS if stride["N"] == size and not count["N"] % piece else NO_RUNS
+        runs = NO_RUNS
     spacing = Spacing.pack(format_number(dtype), size, runs, count["D"], *(stride[axis] for axis in "LPHNCD"))
     return count["P"], count["N"], count["H"], dim, spacing, are_keys and runs == SUMMED_RUNS and not dim % piece
 

@@ -10,7 +10,7 @@ from typing import Any
 from octavo.cpu.along import COLUMN_OVERRUN, PARTIAL_FLOATS
 from octavo.cpu.attention.arguments import BLOCK, Attention, Unit
 from octavo.cpu.attention.desk import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
-from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, SUMMED_RUNS, pack, piece_length
+from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, pack, run_length
 from octavo.cpu.pages import PageFormat, Strided, key_panel, value_panel
 from octavo.cpu.product import DEPTH_STEP, TILE_ROWS, multiply
 from octavo.cpu.runtime.memory import CACHE_LINE
@@ -176,8 +176,7 @@ def _multiply_values(
         multiply(sums, weights, row_panel(formats.values, base, tokens), band.rows, depth, width, True, upcoming)
         return
     panel, (early, late) = value_panel(call.pages, formats, 0, stage.sheet), _split(upcoming, stage.values, depth)
-    misaligned = spacing.runs == SUMMED_RUNS and desk.here.entry.start % piece_length(panel) != 0
-    kind_of_runs = NO_RUNS if misaligned else spacing.runs
+    kind_of_runs = NO_RUNS if desk.here.entry.start % run_length(panel, spacing.runs) else spacing.runs
     pack(panel, base, tokens, stage.values.dims, depth, geometry.value_dim, kind_of_runs, early)
     if band.careful:
         panel = without_hidden_tokens(panel, weights, depth, width, desk.spare)

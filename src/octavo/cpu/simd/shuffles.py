@@ -36,6 +36,12 @@ def load_interleaved(rows: Sequence[View], columns: int) -> ir.Value:
     return shuffle(joined, joined, [row * columns + n for n in range(columns) for row in range(len(rows))])
 
 
+def load_deinterleaved(source: View, word_bytes: int, count: int) -> Tile:
+    """From a granule of columns that each have `count` neighbouring words: a tile whose row `n` holds every word `n`."""
+    words = source.read(ir.VectorType(ir.IntType(8 * word_bytes), GRANULE * count))
+    return Tile([shuffle(words, words, range(n, GRANULE * count, count)) for n in range(count)], count)
+
+
 def reduce_rows(tile: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
     """From four rows of one vector each, four lanes: each row's elements, combined."""
     vectors, lanes = tile.parts, tile.kind.count
