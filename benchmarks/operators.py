@@ -2,11 +2,13 @@
 
 import timeit
 from collections.abc import Iterator
+from unittest.mock import patch
 
 from peers import Variant, on_ggml, on_openvino, on_torch, on_vllm, tensor
 
 from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, Case, MlpCase, MoeCase
 from octavo.bench.timing import Call, interleave
+from octavo.cpu.simd import host
 from octavo.formats import BF16, F16, INT4, INT8, QUANTISED
 
 PEERS = {"vLLM": on_vllm, "OpenVINO": on_openvino, "ggml": on_ggml, "torch": on_torch}
@@ -79,6 +81,16 @@ def shapes() -> Iterator[dict]:
             (8192, 32, 8, 56),
         ]:
             yield _compare(AttentionCase(stored, (length,), 1, heads, kv_heads, dim), {})
+
+
+def targets() -> Iterator[dict]:
+    """The slower instruction sets that this CPU has, each against its own peak."""
+    cases = [AttentionCase(stored, (32768,)) for stored in (F16, BF16)]
+    cases += [AttentionCase(F16, (2048,), 2048), *(MlpCase(stored, 512) for stored in (F16, BF16, *_COMMON[:2]))]
+    for target in host.runnable_targets()[1:]:
+        if target.name in ("avx512-base", "avx2"):
+            with patch.object(host, "active_target", lambda target=target: target):
+                yield from ({"Case": "", "Target": target.name} | _compare(case, {}) for case in cases)
 
 
 def mlp() -> Iterator[dict]:

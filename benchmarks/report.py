@@ -30,9 +30,14 @@ def _cell(value: object) -> str:
 
 
 def table(rows: list[dict]) -> str:
-    columns = list(max(rows, key=len))
-    lines = [columns, ["---"] * len(columns), *([_cell(row.get(name, "")) for name in columns] for row in rows)]
+    columns = [name for name in max(rows, key=len) if name != "CPU"]
+    heading = [f"Case, on {rows[0]['CPU']}", *columns[1:]] if "CPU" in rows[0] else columns
+    lines = [heading, ["---"] * len(columns), *([_cell(row.get(name, "")) for name in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _lead_label(results: dict[str, list[dict]]) -> str:
+    return f"Octavo's speed over the fastest peer's, on two {results['attention'][0]['CPU']} cores"
 
 
 def _draw(results: dict[str, list[dict]], path: Path) -> None:
@@ -45,7 +50,7 @@ def _draw(results: dict[str, list[dict]], path: Path) -> None:
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(title, loc="left")
         panel.margins(x=0.1, y=0.02)
-    panels[-1].set_xlabel("Octavo's speed over the fastest peer's")
+    panels[-1].set_xlabel(_lead_label(results))
     figure.savefig(path, metadata=_NO_METADATA)
 
 
@@ -55,7 +60,7 @@ def _draw_headline(results: dict[str, list[dict]], path: Path) -> None:
     bars = panel.barh(list(_HEADLINES.values())[::-1], [leads[case] for case in _HEADLINES][::-1], color="#3b6ea5")
     panel.bar_label(bars, fmt="%.1fx", padding=3)
     panel.axvline(1, color="black", linewidth=0.8)
-    panel.set_xlabel("Octavo's speed over the fastest peer's, on two Zen 3 cores")
+    panel.set_xlabel(_lead_label(results))
     panel.margins(x=0.1)
     figure.savefig(path, metadata=_NO_METADATA)
 

@@ -18,6 +18,7 @@ import sharding
 import sweep
 
 from octavo.cli.info import machine
+from octavo.cpu.simd.llvm import host_cpu
 
 SECTIONS = {
     section.__name__: section
@@ -25,6 +26,7 @@ SECTIONS = {
         *(
             operators.attention,
             operators.shapes,
+            operators.targets,
             operators.mlp,
             operators.quantised,
             operators.experts,
@@ -52,7 +54,7 @@ def main() -> None:
         rows = []
         for row in SECTIONS[name]():
             print(f"  measured {row['Case']}", file=sys.stderr)
-            rows.append(row)
+            rows.append(row | {"CPU": host_cpu()})
         print(f"\n## {name}\n\n{report.table(rows)}\n", flush=True)
         (report.RESULTS / f"{name}.json").write_text(json.dumps(rows))
 

@@ -97,8 +97,9 @@ def _measure(name: str, size: int) -> None:
 
 def scaling() -> Iterator[dict]:
     for name, (_, usual) in _JOBS.items():
-        runs = (output(sys.executable, __file__, name, size).split() for size in (usual, usual, 10 * usual))
-        _, (seconds, peak), (longer, higher) = (map(float, run) for run in runs)  # the first may have compiled
+        # The first run may compile, and a virtual machine's memory is ten times as slow when it is first touched.
+        runs = (output(sys.executable, __file__, name, size).split() for size in (10 * usual, 10 * usual, usual))
+        _, (longer, higher), (seconds, peak) = (map(float, run) for run in runs)
         row = {"Case": name, "Size": f"{usual:,}", "Seconds": seconds, "At ten times": longer}
         yield row | {"Added MB": peak, "MB at ten times": higher}
 

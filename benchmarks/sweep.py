@@ -88,11 +88,11 @@ def _sweep(drawn: Callable[..., Case], count: int, seed: int, peers: dict) -> It
         yield _row(f"{case.stored.name} {case}", interface, case.work, ways[interface](), ready)
 
 
-def sweep_attention(count: int = 56, seed: int = _SEED, peers: dict = _PEERS) -> Iterator[dict]:
+def sweep_attention(count: int = 28, seed: int = _SEED, peers: dict = _PEERS) -> Iterator[dict]:
     return _sweep(_attention, count, seed, peers)
 
 
-def sweep_layers(count: int = 30, seed: int = _SEED, peers: dict = _PEERS) -> Iterator[dict]:
+def sweep_layers(count: int = 15, seed: int = _SEED, peers: dict = _PEERS) -> Iterator[dict]:
     return _sweep(_layer, count, seed, peers)
 
 

@@ -8,8 +8,9 @@ from programs import NEW_TOKENS, Job, output
 from octavo.cpu.runtime.cores import thread_count
 from peers.on_ggml import LLAMA_CPP
 from peers.on_llama_cpp import folder_of
+from peers.on_openvino import HAS_BF16
 
-CACHES = "u8", "f16", "f32"
+CACHES = "u8", "f16", "bf16" if HAS_BF16 else "f32"
 _PROGRAMS = LLAMA_CPP.parent / "genai/bin"
 
 

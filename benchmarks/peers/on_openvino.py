@@ -22,6 +22,7 @@ from peers import Variant, page_counts, tensor
 
 _PAGE_SIZE = 32
 _core = ov.Core()
+HAS_BF16 = "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def _type(element: Format) -> ov.Type:
@@ -29,8 +30,7 @@ def _type(element: Format) -> ov.Type:
 
 
 def _arithmetic(case: Case) -> Format:
-    native_bf16 = "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return BF16 if (case.stored is BF16 or isinstance(case.stored, Coded)) and native_bf16 else F32
+    return BF16 if (case.stored is BF16 or isinstance(case.stored, Coded)) and HAS_BF16 else F32
 
 
 def _copy_in(array: np.ndarray, element: Format) -> ov.Tensor:
@@ -128,7 +128,13 @@ def _compressed(blocks: np.ndarray, element: Quantised) -> Any:
 def mlp(case: MlpCase) -> Iterator[Variant]:
     if isinstance(case.stored, Quantised) and case.stored.name not in ("q8_0", "q4_0"):
         return
-    (x, gate, up, down), arithmetic, requests = case.data(), _arithmetic(case), []
+    yield _mlp(case, _arithmetic(case))
+    if isinstance(case.stored, Quantised) and HAS_BF16:
+        yield _mlp(case, BF16)
+
+
+def _mlp(case: MlpCase, arithmetic: Format) -> Variant:
+    (x, gate, up, down), requests = case.data(), []
 
     def linear(rows: Any, weight: np.ndarray) -> Any:
         quantised = isinstance(case.stored, Quantised)
@@ -140,4 +146,4 @@ def mlp(case: MlpCase) -> Iterator[Variant]:
         out = linear(ops.multiply(ops.swish(linear(rows, gate)), linear(rows, up)), down)
         requests.append(_request(out, [rows], arithmetic))
         requests[-1].set_input_tensor(0, _copy_in(x, F32))
-    yield _variant(f"{arithmetic.name} arithmetic", [partial(_infer, each) for each in requests], requests[0], F32)
+    return _variant(f"{arithmetic.name} arithmetic", [partial(_infer, each) for each in requests], requests[0], F32)
