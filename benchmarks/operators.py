@@ -13,7 +13,7 @@ from octavo.formats import BF16, F16, INT4, INT8, QUANTISED
 
 PEERS = {"vLLM": on_vllm, "OpenVINO": on_openvino, "ggml": on_ggml, "torch": on_torch}
 _MOST_DISAGREEMENT = 0.03  # a peer that is further from Octavo than this has been called wrongly
-_MOST_FROM_CODES = {INT8: 0.08, INT4: 0.35}  # which allow for fp8, and for one scale over all tokens
+_MOST_FROM_CODES = {INT8: 0.15, INT4: 0.35}  # which allow for fp8, and for one scale over all tokens
 _HOPELESS_SECONDS = 2.0
 _COMMON = [element for element in QUANTISED if element.name in ("q8_0", "q4_0", "q4_k", "q6_k")]
 

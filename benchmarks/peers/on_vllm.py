@@ -41,8 +41,8 @@ def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    """Its only quantised cache is fp8, which needs AVX-512."""
-    if case.stored is INT4 or (case.stored is INT8 and _LIBRARY == "_C_AVX2"):
+    """Its only quantised cache is fp8, which needs AVX-512 and a head size that 32 divides."""
+    if case.stored is INT4 or (case.stored is INT8 and (_LIBRARY == "_C_AVX2" or case.dim % 32)):
         return
     if case.masked or case.dim != case.value_dim or case.dim not in _HEAD_SIZES:
         return

@@ -149,7 +149,7 @@ def _fetches(shape: Pass) -> int:
 
 
 class _Fetching:
-    """Loads codes, with prefetches in between: in one burst they can halve Zen 5's speed. A stream's stride is its pace."""
+    """Loads codes with prefetches in between, as a burst of those halves Zen 5's speed. Strides give the pace."""
 
     def __init__(self, shape: Pass, codes: Loader, streams: tuple[View, ...]) -> None:
         self._count, self._codes, self.streams = _fetches(shape), codes, streams

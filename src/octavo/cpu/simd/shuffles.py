@@ -37,7 +37,7 @@ def load_interleaved(rows: Sequence[View], columns: int) -> ir.Value:
 
 
 def load_deinterleaved(source: View, word_bytes: int, count: int) -> Tile:
-    """From a granule of columns that each have `count` neighbouring words: a tile whose row `n` holds every word `n`."""
+    """From a granule of columns with `count` neighbouring words each: a tile whose row `n` holds every word `n`."""
     words = source.read(ir.VectorType(ir.IntType(8 * word_bytes), GRANULE * count))
     return Tile([shuffle(words, words, range(n, GRANULE * count, count)) for n in range(count)], count)
 
