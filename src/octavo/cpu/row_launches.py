@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 from octavo.cpu.runtime.compile_cache import Kernel
+from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, launch, threads_for
 from octavo.cpu.simd import Record, View, native, unrolled
 from octavo.formats import U8, Format
 
-_ITEM_ELEMENTS = 1 << 14
+_ITEM_ELEMENTS = 1 << 14  # at least
+_ITEMS_PER_THREAD = 8  # at most, as long runs of memory read faster
 _WORK_PER_ELEMENT = 8
 _BYTES_AHEAD = 2048  # of prefetches
 
@@ -37,6 +39,7 @@ def row_launch(
 ) -> Launch:
     """A launch over the rows of an array of this shape. `fields` are those of `record` after its `Share`."""
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    per_item, threads = 1 + _ITEM_ELEMENTS // (columns or 1), threads_for(rows * columns * _WORK_PER_ELEMENT)
+    per_item = 1 + max(_ITEM_ELEMENTS // (columns or 1), rows // (_ITEMS_PER_THREAD * thread_count()))
+    threads = threads_for(rows * columns * _WORK_PER_ELEMENT)
     share, items = Share.pack(rows, columns, per_item), -(-rows // per_item)
     return launch(kernel.address(), record.pack(share, *fields) + trailer, arrays, items, threads)

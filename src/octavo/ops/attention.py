@@ -11,6 +11,7 @@ from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_sha
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
+from octavo.cpu.attention.merging import MAX_STATES
 from octavo.cpu.rowwise import MAX_COLUMNS
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.runtime.memory import round_up
@@ -116,6 +117,7 @@ def merge_states(outputs: Sequence[Array], lses: Sequence[Array], *, out: Array 
     if not parts or len(parts) != len(logits):
         raise ValueError(f"outputs and lses must have one length, at least 1, not {len(parts)} and {len(logits)}")
     shape = parts[0].shape
+    whole_number(len(parts), "the number of outputs", 1, MAX_STATES)
     whole_number(shape[-1] if shape else 0, "the last axis of outputs", 1, MAX_COLUMNS)
     for part, logit in zip(parts, logits, strict=True):
         check_shape(part, "one of outputs", shape)
