@@ -13,7 +13,7 @@ _HEADLINES = {
     "f16 decode 32,768, 32/8 x 128": "Decode attention, 32,768 tokens, f16",
     "int8 decode 32,768, 32/8 x 128": "The same, int8",
     "f16 prefill 2,048, 32/8 x 128": "Prefill attention, 2,048 tokens, f16",
-    "q4_k MLP 512 tokens, 5120 x 3072": "Gated MLP, Q4_K, 512 tokens",
+    "q8_0 MLP 512 tokens, 5120 x 3072": "Gated MLP, Q8_0, 512 tokens",
     "SmolLM2 8-bit, generation, 8,000": "SmolLM2-135M, generating at depth 8,000",
     "SmolLM2 8-bit, generation, 128": "The same, at depth 128",
     "granite 8-bit, prompt, 8,000": "granite-3.1-1b-a400m, a prompt of 8,000",
