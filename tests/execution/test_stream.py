@@ -209,3 +209,17 @@ def test_a_forked_child_is_told_of_lost_work_and_can_use_the_stream():
         os.wait()
     """
     assert output_of(program).startswith("6.0 the process forked")
+
+
+def test_a_stream_that_gets_no_thread_queues_nothing(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    stream, calls = octavo.Stream(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(octavo.OctavoError, match="needs a thread"):
+            stream.call(lambda: calls.append(1))
+    stream.call(lambda: calls.append(2))
+    stream.synchronize()
+    assert calls == [2]

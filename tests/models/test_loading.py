@@ -28,6 +28,8 @@ def assert_refused(model, message):
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"model_type": "gemma3_text", "rope_parameters": 7}, "rope_parameters must be an object"),
+        ({"rope_scaling": ["x"]}, "rope_scaling must be an object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"model_type": "qwen3", "layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),

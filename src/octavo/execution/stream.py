@@ -95,7 +95,10 @@ class Stream(Destination):
         with self._lock:
             if not self._worker:
                 worker = threading.Thread(target=self._serve, name="octavo stream", daemon=True)
-                worker.start()
+                try:
+                    worker.start()
+                except RuntimeError as error:
+                    raise OctavoError(f"a Stream needs a thread: {error}. Reuse streams, as each has one") from error
                 self._worker = worker
             self._queued += 1
             self._tasks.append(task)

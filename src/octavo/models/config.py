@@ -82,6 +82,9 @@ def _windows(architecture: Architecture, fields: dict[str, Any], layers: int) ->
 
 def _ropes(architecture: Architecture, fields: dict[str, Any], head_dim: int) -> tuple[Rope, ...]:
     own, older = fields.get("rope_parameters") or {}, fields.get("rope_scaling") or {}
+    for name, settings in ("rope_parameters", own), ("rope_scaling", older):
+        if not isinstance(settings, dict):
+            raise TypeError(f"{name} must be an object, not {settings!r}")
     if "rope_local_base_freq" not in architecture.defaults:
         if FULL in own or SLIDING in own:
             raise ValueError("rope_parameters differ by layer type, which Octavo supports only for Gemma 3")
