@@ -45,9 +45,8 @@ def test_decode_and_prefill_round_every_edge(layout, dtype, page_size):
 
 @pytest.mark.parametrize("layout", ["cache", *LAYOUTS])
 @pytest.mark.parametrize("dtype", DTYPES if HAS_GPU else ["f16"])
-@settings(
-    max_examples=settings.default.max_examples // (6 if HAS_GPU else 10)
-)  # each needs a compilation, or the interpreter
+# Each example needs a compilation, or the interpreter.
+@settings(max_examples=settings.default.max_examples // (6 if HAS_GPU else 10))
 @given(data=st.data(), page_size=st.sampled_from([1, 3, 8, 16, 24, 64, 200]))
 def test_any_batch_with_any_options(layout, dtype, data, page_size):
     lengths, counts, kv_heads, group, dim, value_dim = data.draw(batch_shapes())

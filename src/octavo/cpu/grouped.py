@@ -263,10 +263,8 @@ def multiply_groups(
             ahead = _add_tile(lone, out.after(column), left, panel, first, stop, column, stash, ahead)
         return
     # The dots fetch what memory can deliver while they run, and decoding the rest.
-    whole, fetches = (
-        rows - rows % tiled.rows,
-        rows // tiled.rows * _fetches(tiled) + rows % tiled.rows * _fetches(single),
-    )
+    whole = rows - rows % tiled.rows
+    fetches = whole // tiled.rows * _fetches(tiled) + (rows - whole) * _fetches(single)
     pace = min((size + fetches - 1) // fetches, CACHE_LINE)
     decoding_pace = (max(size - pace * fetches, 0) + _fetches(lone) - 1) // _fetches(lone)
     for column in range(0, PANEL_COLUMNS, tiled.columns):

@@ -63,7 +63,9 @@ def _short_lengths() -> tuple[int, ...]:
 @native
 def run_length(panel: View, runs: int) -> int:
     """Along the summed axis."""
-    return piece_length(panel) if runs == SUMMED_RUNS else 2 << runs - SHORT_RUNS if runs >= SHORT_RUNS else 1
+    if runs >= SHORT_RUNS:
+        return 2 << (runs - SHORT_RUNS)  # as in SHORT_LENGTHS
+    return piece_length(panel) if runs == SUMMED_RUNS else 1
 
 
 @outlined
