@@ -5,13 +5,13 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import octavo
+from octavo.models.endings import Endings
 
 NEW_TOKENS = 32
 MEGABYTE = 1e6
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 def open_llm(model: str | Path, *types: str, **options: object) -> octavo.LLM:
     """It keeps no prompt and never stops early, and its kernels are loaded."""
     llm = octavo.LLM(model, *types, reuse=0, **options)
-    llm.config = replace(llm.config, stop_tokens=frozenset())
+    llm.tokenizer.endings = Endings()
     octavo_rates(llm, 70)
     return llm
 
@@ -52,7 +52,8 @@ def octavo_rates(llm: octavo.LLM, depth: int, sequences: int = 1) -> tuple[float
     stamps = [time.perf_counter()]
     with ExitStack() as running:
         for prompt in others:
-            running.enter_context(llm.stream(prompt, depth))
+            reply = running.enter_context(llm.stream(prompt, depth))
+            reply._request.is_awaited = True  # as if a thread were reading it, so that the prompts are read in order
         list(llm.stream(last, NEW_TOKENS + 1, on_step=lambda _: stamps.append(time.perf_counter())))
     first_token = stamps[-NEW_TOKENS - 1]
     return sequences * depth / (first_token - stamps[0]), sequences * NEW_TOKENS / (stamps[-1] - first_token)

@@ -144,10 +144,10 @@ def _pairs(generator: np.random.Generator) -> tuple[str, list[tuple[str, str, st
 
 
 def _count_found(llm: octavo.LLM, prefix: octavo.Prefix, facts: list[tuple[str, str, str]], scheme: Scheme) -> str:
-    rows = [
-        llm._encoder.after(prefix, f"\n\n{question}")[len(prefix) :] + llm.tokenizer.encode_continuation(start)
-        for question, start, _ in facts
-    ]
+    encode, rows = llm.tokenizer.encode_continuation, []
+    for question, start, _ in facts:
+        _, to_the_reply = llm._encoder._cut_chat(prefix.opening.messages, "", f"\n\n{question}")
+        rows.append(encode(to_the_reply) + encode(start))
     decoding, given = Decoding(llm, [prefix], scheme, len(facts)), list(map(len, rows))
     for place in range(max(given) + 6):
         for row, best in zip(rows, decoding.logits([row[place] for row in rows]).argmax(1), strict=True):

@@ -1,5 +1,11 @@
 """Octavo: LLM inference kernels for CPUs and GPUs, written in Python."""
 
+import os
+import sys
+
+if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
+    raise ImportError("Octavo runs on Linux and macOS. On Windows, install it inside WSL 2.")
+
 from octavo import distributed
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from octavo.borrowed import noting
 from octavo.devices import (
     CPU,
     INTERPRETER,
@@ -39,6 +40,8 @@ def _is_tensor(array: Array) -> bool:
 def _foreign(array: Array, name: str) -> np.ndarray:
     try:
         if _is_tensor(array):
+            if borrowed := noting.get():
+                borrowed.note(array, name)
             torch, tensor = sys.modules["torch"], array.detach() if array.requires_grad else array
             return (
                 tensor.view(torch.int16).numpy().view(BF16.dtype) if tensor.dtype is torch.bfloat16 else tensor.numpy()
@@ -91,6 +94,8 @@ def _for_triton(array: Array, name: str, dtypes: Collection[np.dtype], device: s
             array = _as_tensor(as_numpy(array, name, dtypes))
         elif not _is_tensor(array):
             array = sys.modules["torch"].from_dlpack(array)
+        elif borrowed := noting.get():
+            borrowed.note(array, name)
         array = DeviceArray(array.detach() if array.requires_grad else array, device)
     if array.dtype not in dtypes:
         raise _wrong_dtype(array, name, dtypes)

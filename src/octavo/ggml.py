@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.formats import Format, Quantised
+from octavo.interrupts import import_whole
 
 QUANTISABLE = "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"  # from floats; the others need ggml's search for their scales
 
@@ -93,15 +94,13 @@ def take_apart(rows: np.ndarray, element: Quantised) -> Parts:
 
 
 def dequantise(rows: np.ndarray, element: Quantised) -> np.ndarray:
-    import gguf
-
+    gguf = import_whole("gguf")
     return gguf.dequantize(rows, gguf.GGMLQuantizationType(element.ggml_id))
 
 
 def quantise(rows: np.ndarray, element: Quantised) -> np.ndarray:
     """Floats [rows, inputs] to blocks [rows, bytes], exactly as ggml rounds them."""
-    import gguf
-
+    gguf = import_whole("gguf")
     numbers = rows.astype(np.float32)
     if not np.isfinite(numbers).all():
         raise ValueError(f"a weight is NaN or infinite, which dtype {element.name!r} cannot hold")

@@ -1,6 +1,7 @@
 import io
 import re
 import shlex
+import shutil
 import sys
 from contextvars import copy_context
 from pathlib import Path
@@ -105,7 +106,9 @@ def test_a_model_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\x9b\r\tb\n") == "a\\x1b[2J\\x9b\\x0d\tb\n"
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n")]
+)
 def test_a_file_goes_before_the_prompt_however_it_was_saved(generate, tmp_path, encoding, newline):
     (tmp_path / "notes").write_text("Cafe\u0301\nnotes\n", encoding, newline=newline)
     assert generate("Why?", "--file", tmp_path / "notes")[:2] == generate("Café\nnotes\n\nWhy?")[:2]
@@ -114,8 +117,7 @@ def test_a_file_goes_before_the_prompt_however_it_was_saved(generate, tmp_path, 
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ("Café".encode("utf-16"), "not UTF-8"),
-        ("Café".encode("cp1252"), "not UTF-8"),
+        ("Café".encode("cp1252"), "not UTF-8 text; name its encoding with --encoding"),
         ("Tea".encode("utf-16-le"), "NUL bytes"),
         (b"\n", "is empty"),
         (b"x" * 2000, "context is 1,200"),
@@ -168,7 +170,8 @@ def test_a_document_is_read_once_and_asked_about_later(generate, tmp_path):
     notes, state = tmp_path / "notes", tmp_path / "state"
     notes.write_text("Some notes. " * 20)
     expected = generate("Why?", "--file", notes)[:2]
-    assert generate("--file", notes, "--state", state)[:2] == (0, "")
+    *result, remarks = generate("--file", notes, "--state", state)
+    assert result == [0, ""] and "Cut short" not in remarks
     for arguments in ["--file", notes], []:
         *result, remarks = generate("Why?", "--state", state, *arguments)
         assert tuple(result) == expected
@@ -193,3 +196,40 @@ def test_a_state_file_that_cannot_be_used_is_left_alone(generate, tmp_path):
         assert message in generate("Why?", "--file", notes, "--state", state)[0]
     assert "give --file" in generate("Why?", "--state", tmp_path / "missing")[0]
     assert notes.read_text() == "Some notes."
+
+
+def test_several_files_and_other_encodings(generate, tmp_path):
+    (first := tmp_path / "a").write_text("Café\n", "cp1252")
+    (second := tmp_path / "b").write_text("Crème\n", "cp1252")
+    files = "--file", first, "--file", second
+    assert generate("Why?", *files, "--encoding", "cp1252")[:2] == generate("Café\n\nCrème\n\nWhy?")[:2]
+    assert all("not an encoding of text" in generate("Why?", *files, "--encoding", name)[0] for name in ("x", "hex"))
+
+
+def test_piped_text_is_the_document_unless_there_is_another(generate, tmp_path, monkeypatch):
+    def piped(contents, *args):
+        monkeypatch.setattr(sys, "stdin", contents and io.TextIOWrapper(io.BytesIO(contents)))
+        return generate(*args)[:2]
+
+    (notes := tmp_path / "notes").write_text("Notes")
+    alone, after_pipe, after_notes = (generate(text + "Why?")[:2] for text in ("", "Room 4\n\n", "Notes\n\n"))
+    assert len({alone, after_pipe, after_notes}) == 3
+    assert piped(b"Room 4\r\n", "Why?") == piped(b"Room 4", "Why?", "--file", "-") == after_pipe
+    assert piped(b"Room 4", "Why?", "--file", notes, "--state", tmp_path / "state") == after_notes
+    assert piped(b"Room 4", "Why?", "--state", tmp_path / "state") == after_notes
+    assert piped(b"\n", "Why?") == piped(None, "Why?") == piped(b"Why?") == alone
+    assert "standard input is empty" in piped(b"\n", "Why?", "--file", "-")[0]
+
+
+def test_chat_with_standard_input_closed(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input is closed" in command("chat")[0]
+
+
+def test_a_model_without_a_template_is_said_to_continue_the_text(command, tiny_model, tmp_path):
+    (shutil.copytree(tiny_model, tmp_path / "base") / "chat_template.jinja").unlink()
+    assert "has no chat template" in command("generate", "Hi", "--model", tmp_path / "base", "--max-tokens", 1)[2]
+
+
+def test_capacity(generate):
+    assert "the cache's capacity is 64" in generate("x" * 99, "--capacity", 64)[0]

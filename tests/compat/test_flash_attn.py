@@ -1,8 +1,10 @@
 import pytest
 import torch
+from support.gpu import unseen
 from support.plain_torch import assert_near, attend, gathered, shuffled_table
 
 import octavo
+from octavo.compat import flash_attn
 from octavo.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 
@@ -164,3 +166,33 @@ def test_training_is_refused_and_inference_is_not():
             flash_attn_func(x, x, x, 0.1)
         with pytest.raises(ValueError, match="cu_seqlens_k must rise"):
             flash_attn_varlen_func(x[0], x[0], x[0], torch.tensor([0, 1, 3]), torch.tensor([0, 3, 2]), 3, 3)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.every_device
+def test_rows_outside_the_offsets_are_left_out(paged, kernels):
+    q, (k, v), slopes = sharp(20, 4, 32), torch.randn(2, 32, 2, 32), torch.rand(2, 4)
+    offsets = unseen if kernels == "triton" else torch.tensor
+    pages = (k.view(2, 16, 2, 32), v.view(2, 16, 2, 32)) if paged else (k, v)
+    key_ends, table = ([0, 16, 25], torch.tensor([[0], [1]])) if paged else ([2, 16, 25], None)
+    options = {"alibi_slopes": slopes, "return_attn_probs": True, "block_table": table}
+    out, lse, _ = flash_attn_varlen_func(q, *pages, offsets([3, 8, 17]), offsets(key_ends), 9, 16, **options)
+    spans = (slice(3, 8), slice(key_ends[0], 16)), (slice(8, 17), slice(16, 25))
+    expected = [attend(q[rows], k[keys], v[keys], slopes=own) for (rows, keys), own in zip(spans, slopes, strict=True)]
+    assert_sequences(out[3:17].split([5, 9]), lse[:, 3:17].split([5, 9], 1), expected)
+    assert not out[:3].any() and not out[17:].any()
+
+
+def test_the_packed_functions():
+    qkv, ends = torch.randn(2, 9, 3, 4, 32), torch.tensor([0, 9, 18])
+    (q, k, v), flat = qkv.unbind(2), qkv.flatten(0, 1)
+    expected = torch.stack([attend(*each, causal=True)[0] for each in zip(q, k, v, strict=True)])
+    for out in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, 0.0, None, True),
+        flash_attn.flash_attn_kvpacked_func(q, qkv[:, :, 1:], causal=True),
+        flash_attn.flash_attn_varlen_qkvpacked_func(flat, ends, 9, causal=True),
+        flash_attn.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], ends, ends, 9, 9, causal=True),
+    ):
+        assert_near(out.view(expected.shape), expected, 1e-5)
+    with pytest.raises(ValueError, match=r"kv has shape .* must be \[batch, tokens, 2, heads, dim\]"):
+        flash_attn.flash_attn_kvpacked_func(q, qkv)

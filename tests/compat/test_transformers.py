@@ -270,3 +270,59 @@ def test_a_pipeline(tiny_model):
     assert (
         transformers.pipeline("text-generation", patched, tokenizer=generator.tokenizer, **GREEDY)("Hello") == expected
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda decoder: decoder.rotary_emb.inv_freq.data.mul_(0.25),
+        lambda decoder: setattr(decoder.rotary_emb, "inv_freq", decoder.rotary_emb.inv_freq / 4),
+        lambda decoder: setattr(decoder.rotary_emb, "attention_scaling", 1.5),
+        lambda decoder: setattr(decoder.layers[1].self_attn, "scaling", 0.01),
+        lambda decoder: setattr(decoder.layers[0].input_layernorm, "variance_epsilon", 1.0),
+        lambda decoder: setattr(decoder.layers[1].mlp.gate, "norm_topk_prob", True),
+        lambda decoder: setattr(decoder.config, "num_hidden_layers", 1),
+        lambda decoder: setattr(decoder.config, "sliding_window", 2),
+        lambda decoder: setattr(decoder.config, "rms_norm_eps", 1.0),  # which the modules have copied already
+        lambda decoder: decoder.config.rope_parameters.update(rope_theta=5.0),  # likewise
+    ],
+    ids=["inv_freq", "new inv_freq", "magnitude", "scaling", "epsilon", "router", "layers", "window", "eps", "theta"],
+)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_changed_setting_gives_the_stock_logits(change, when):
+    changed, model, ids = stock("qwen3_moe"), stock("qwen3_moe"), torch.randint(1, 99, (1, 7))
+    change(changed.model)
+    change((patch(model) if when == "after" else model).model)
+    model = patch(model) if when == "before" else model
+    torch.testing.assert_close(model(ids).logits, changed(ids).logits, atol=1e-3, rtol=0)
+
+
+def test_a_loaded_or_cast_model_with_other_token_ids_still_runs_as_one_step(tiny_model):
+    for model in AutoModelForCausalLM.from_pretrained(tiny_model), stock("gemma3_text").bfloat16():
+        patch(model).config.pad_token_id = 3
+        assert isinstance(model(torch.tensor([[5]])).cache.layers[0], RowsLayer)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_change_to_the_cached_values_raises(kind):
+    layer = patch(stock(kind))(torch.randint(1, 99, (1, 7)), cache=DynamicCache()).cache.layers[0]
+    changes = layer.values.zero_, lambda: layer.values.__setitem__((..., 1), 0), layer.keys[:, :, 1:4].zero_
+    for change in changes:
+        with pytest.raises(octavo.OctavoError, match="cannot be changed"):
+            change()
+    assert not layer.keys.numpy().flags.writeable
+    assert (layer.keys.clone().zero_() + layer.keys).tolist() == copy.deepcopy(layer.keys).tolist()
+
+
+def test_one_layer_of_a_steps_cache_cannot_be_cropped_alone():
+    model, ids = patch(stock()), torch.randint(1, 99, (1, 7))
+    (cache := model(ids).cache).layers[1].crop(-2)
+    with pytest.raises(ValueError, match="some layers of this cache were changed"):
+        model(ids, cache=cache)
+
+
+def test_capacity():
+    with pytest.raises(octavo.CacheFull):
+        patch(stock(), capacity=128)(torch.randint(1, 99, (1, 129)))
+    with pytest.raises(octavo.ModelError, match="capacity="):
+        patch(stock("gpt2"), capacity=128)

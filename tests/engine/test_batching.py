@@ -153,3 +153,30 @@ def test_a_thousand_mixed_requests_with_cancellations_leak_nothing(model):
     (_, earlier), (_, later) = ((serve(500), held_bytes()) for _ in range(2))
     tracemalloc.stop()
     assert later - earlier < 500 * 50  # less than any one object for each request
+
+
+def test_samples_start_as_there_is_room(tiny_model, monkeypatch):
+    llm, most = octavo.LLM(tiny_model, kv="int8", capacity=512), []
+    expected, extend = octavo.LLM(tiny_model, kv="int8").generate(TEXT[:70], 3, n=200, **SAMPLED), llm.cache.extend
+    monkeypatch.setattr(
+        llm.cache, "extend", lambda *both, **out: most.append(len(llm.cache._sequences)) or extend(*both, **out)
+    )
+    assert llm.generate(TEXT[:70], 3, n=200, **SAMPLED) == expected
+    assert max(most) <= 512 // 64 + 2  # each has an open page, which lies outside the capacity
+
+
+def test_waiting_samples_cut_no_answer_short(model):
+    expected = octavo.LLM(model).generate(TEXT[:70], 50, n=3, **SAMPLED)
+    assert octavo.LLM(model, capacity=128).generate(TEXT[:70], 50, n=3, **SAMPLED) == expected
+
+
+@pytest.mark.parametrize("model", ["llama"], indirect=True)
+@pytest.mark.parametrize("capacity", [None, 1024], ids=["no slot", "no room"])
+def test_streams_that_nobody_reads_hold_up_no_request(model, capacity, monkeypatch):
+    llm = octavo.LLM(model, capacity=capacity)
+    expected = [llm.generate(TEXT[start:][:9], 99)[0] for start in (0, 99)]
+    streams = [llm.stream(TEXT[start:][:9], 99) for start in range(100)]
+    first, steps = next(streams[0]), record_steps(llm, monkeypatch)
+    assert llm.generate(TEXT[200:400], 3) == octavo.LLM(model).generate(TEXT[200:400], 3)
+    assert len(steps) == 3
+    assert [first + "".join(streams[0]), "".join(streams[99])] == [each.text for each in expected]

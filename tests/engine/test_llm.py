@@ -104,3 +104,36 @@ def test_a_bad_request_is_named_and_leaves_the_others_running(llm, arguments, me
     with pytest.raises((ValueError, TypeError), match=message):
         llm.generate(**{"prompts": "Hello"} | arguments)
     assert first + "".join(stream) == llm.generate("Hello", 9)[0].text
+
+
+def test_a_dictionary_is_no_prompt(llm, tiny_model):
+    encoding = transformers.AutoTokenizer.from_pretrained(tiny_model)("Hi")
+    for prompt, hint in [
+        ({"prompt": "Hi"}, r'its \["prompt"\]'),
+        ({"role": "user", "content": "Hi"}, "put a message in a list"),
+        (encoding, r'its \["input_ids"\]'),
+        ({"Hi", "Bye"}, "not set"),
+        (bytearray(b"Hi"), "not bytearray"),
+    ]:
+        for call in llm.generate, llm.stream, llm.prefill, llm.logits:
+            with pytest.raises(TypeError, match=hint):
+                call(prompt)
+
+
+def test_an_error_names_its_prompt_or_setting(llm):
+    with pytest.raises(ValueError, match=r"^prompts\[2\]: the prompt is empty"):
+        llm.generate(["a", "b", ""])
+    with pytest.raises(TypeError, match=r"^there is no setting 'topk'.* top_k"):
+        llm.chat([{"role": "user", "content": "Hi"}], topk=3)
+
+
+def test_a_huge_text_is_refused_before_most_of_it_is_encoded(tiny_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    edit_json(folder / "config.json", max_position_embeddings=131_072)
+    llm, sizes = octavo.LLM(folder), []
+    encode, text = llm.tokenizer.encode, "word " * 2_000_000
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text, *more: sizes.append(len(text)) or encode(text, *more))
+    for prompt in text, [{"role": "user", "content": text}]:
+        with pytest.raises(ValueError, match="too many tokens: the model's context is 131,072"):
+            llm.stream(prompt)
+    assert sum(sizes) < 4 * 131_072

@@ -1,4 +1,5 @@
 import gc
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
-from support.tiny_model import edit_json, save_tiny_model
+from support.tiny_gguf import save_gguf, with_keys
+from support.tiny_model import EXPERTS, edit_json, save_tiny_model
 
 import octavo
 from octavo.engine.prefixes import PrefixCache
@@ -162,3 +164,63 @@ def test_a_stream_that_is_collected_in_the_midst_of_an_eviction_harms_nothing(ti
     assert llm.generate(TEXT[2:300], 5) == octavo.LLM(tiny_model).generate(TEXT[2:300], 5)
     llm.forget()
     assert (streams, llm.cache.nbytes) == ([], 0)
+
+
+def test_a_file_identifies_every_weight_and_the_tokenizer(tmp_path):
+    changes = EXPERTS | {"num_local_experts": 64}
+    original, other = (save_tiny_model(tmp_path / name, original_format=False, **changes) for name in "ab")
+    llm, state = octavo.LLM(original), tmp_path / "state"
+    shutil.rmtree(original)  # which the model no longer needs, even to be identified
+    llm.prefill([{"role": "user", "content": "Hello"}]).save(state)
+    assert octavo.LLM(other).load(state).role == "user"
+
+    def assert_refused(file, change, message):
+        before = (other / file).read_bytes()
+        change(other / file)
+        with pytest.raises(octavo.BadCacheFile, match=message):
+            octavo.LLM(other).load(state)
+        (other / file).write_bytes(before)
+
+    def change_one_weight(path):
+        weights = load_file(path)
+        weights["model.layers.0.block_sparse_moe.experts.down_proj"][1, 3, 5] += 1
+        save_file(weights, path)
+
+    assert_refused("model.safetensors", change_one_weight, "some of its weights")
+    assert_refused("tokenizer.json", lambda path: edit_json(path, normalizer={"type": "Lowercase"}), "its tokenizer")
+    assert_refused("chat_template.jinja", lambda path: path.write_text("{{ messages }}"), "chat template")
+
+
+def test_weights_that_are_overwritten_after_loading_are_never_taken_for_the_models(tiny_model, tmp_path):
+    llm = octavo.LLM(folder := shutil.copytree(tiny_model, tmp_path / "model"))
+    with open(folder / "model.safetensors", "r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"1234")
+    with pytest.raises(octavo.ModelError, match="has changed since"):
+        llm.prefill("Hello").save(tmp_path / "state")
+    assert not (tmp_path / "state").exists()
+
+
+def save_as_before_files_had_whole_identities(prefix, path):
+    held, tokens = prefix.held_in(prefix._owner), {"token_ids": np.int32(prefix.token_ids)}
+    prefix._owner.cache.save_with(held.sequence, path, tokens, {"role": prefix.role, "digest": prefix.digest})
+
+
+def test_an_older_file_is_refused_only_if_its_keys_are_wrong(tiny_model, tmp_path):
+    folder, state = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "state"
+    chat = [{"role": "user", "content": "Hello"}]
+    keys = {"tokenizer.chat_template": "{{ messages[0].content }}", "tokenizer.ggml.bos_token_id": 0}
+    save_as_before_files_had_whole_identities(
+        octavo.LLM(save_gguf(folder, change=with_keys(keys))).prefill(chat), state
+    )
+    assert len(octavo.LLM(folder / "model.gguf").load(state)) == 5
+    for key, value, message in ("tokenizer.ggml.add_bos_token", True, "BOS"), (".rope.scale_linear", 4.0, "RoPE"):
+        with pytest.raises(octavo.BadCacheFile, match=message):
+            octavo.LLM(save_gguf(folder, change=with_keys(keys | {key: value}))).load(state)
+
+    # A head that was ignored changed no key.
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    with_head, weights = octavo.LLM(folder), load_file(folder / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, folder / "model.safetensors")
+    assert with_head.cache.model_id == octavo.LLM(folder).cache.model_id

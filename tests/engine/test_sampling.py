@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.tiny_model import their_logits
 
 import octavo
-from octavo.engine.request import Answer
+from octavo.engine.answer import Answer, Stops
 from octavo.engine.sampling import Sampling
 
 
@@ -69,6 +69,15 @@ def test_log_probabilities_are_the_models_own(llm, tiny_model):
     assert len(llm.generate("Hi", 1, logprobs=1000)[0].top_logprobs[0]) == 258
 
 
+def scripted(llm, text, stop):
+    """The answer of a model that writes this text, with a token for each byte, and whether it was stopped."""
+    sampling, script = Sampling(stop=stop), llm.tokenizer.encode(text)
+    answer = Answer([5], sampling, None, llm.tokenizer, Stops(llm.tokenizer, sampling.stop))
+    stops = (answer.add(np.eye(258)[token], last=place == len(script)) for place, token in enumerate(script, 1))
+    stopped = any(stops)
+    return "".join(answer.pieces), stopped
+
+
 @pytest.mark.parametrize(
     ("stop", "expected"),
     [
@@ -80,12 +89,36 @@ def test_log_probabilities_are_the_models_own(llm, tiny_model):
     ],
 )
 def test_pieces_are_whole_characters_and_never_show_a_stop_string(llm, stop, expected):
-    answer, tokens = Answer(Sampling(stop=stop), None, llm.tokenizer, frozenset()), [5]
-    script = llm.tokenizer.encode("aab 你好🙂 é!")  # a token for each byte
-    for place, token in enumerate(script, 1):
-        if answer.add(np.eye(258)[token], tokens, last=place == len(script)):
-            break
-    assert "".join(answer.pieces) == expected
+    assert scripted(llm, "aab 你好🙂 é!", stop)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|start|>", "a"),
+        ("\n<|start|>", "ab"),
+        ("<|start|>user", "ab\n"),
+        ("!<|end|>", "ab\nuser"),
+        (["start", "<|start|>system"], "ab\nuser!"),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(llm, stop, expected):
+    assert scripted(llm, "a<|start|>b\n<|start|>user!<|end|>more", stop) == (expected, True)
+
+
+def test_top_p_keeps_no_more_of_some_tied_tokens_than_it_needs():
+    logits = np.float32([1, 5, 0, 5, 5])
+    for top_p, expected in (0.01, [1]), (0.5, [1, 3]), (0.9, [1, 3, 4]):
+        assert Sampling(temperature=1, top_p=top_p).weights(logits)[0].tolist() == expected
+        theirs = transformers.TopPLogitsWarper(top_p)(None, torch.from_numpy(logits)[None])
+        assert theirs.isfinite().sum() == len(expected)
+
+
+def test_one_callers_errstate_raises_in_no_request(tiny_model):
+    settings = {"temperature": 0.01, "seed": 0, "logprobs": 2}
+    expected = octavo.LLM(tiny_model, "f16").generate("Hello", 9, **settings)
+    with np.errstate(all="raise"):
+        assert octavo.LLM(tiny_model, "f16").generate("Hello", 9, **settings) == expected
 
 
 def test_a_stop_string_ends_generation_and_streams(llm):
@@ -94,5 +127,3 @@ def test_a_stop_string_ends_generation_and_streams(llm):
     [result], stream = llm.generate("Hello", 60, stop=stop), llm.stream("Hello", 60, stop=[stop])
     assert (result.text, result.finish_reason) == (text.partition(stop)[0], "stop")
     assert ("".join(stream), stream.completion) == (result.text, result)
-    special = Answer(Sampling(stop="<|start|>"), None, llm.tokenizer, frozenset())
-    assert special.add(np.eye(258)[0], [5], last=False)

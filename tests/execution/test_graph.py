@@ -1,13 +1,17 @@
+import asyncio
+import contextvars
 import gc
 import threading
 
 import numpy as np
 import pytest
+import torch
 from support.batches import scrambled_cache
 from support.numbers import assert_close, assert_same_bits, normal
 
 import octavo
 from octavo import reference
+from octavo.execution import dispatch
 
 
 def test_every_op_is_recorded_not_run_and_replays_on_the_arrays_as_they_are():
@@ -184,3 +188,40 @@ def test_what_a_replay_could_not_honour_is_refused(call, message):
     with pytest.raises(ValueError, match="not been captured"):
         graph.replay()
     assert_same_bits(octavo.add(normal(3), normal(3)), 2 * normal(3))
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda x: x.set_(x.clone())], ids=["shared", "set"])
+def test_a_tensor_that_has_moved_is_an_error_until_it_is_captured_again(move):
+    x, out = torch.ones(1 << 20), torch.empty(1 << 20)
+    with octavo.Graph() as inner:
+        octavo.add(x, x, out=out)
+    with octavo.Graph() as outer:
+        inner.replay()
+    move(x).fill_(2)
+    for graph in inner, outer:
+        with pytest.raises(ValueError, match="captured as x has moved"):
+            graph.replay()
+    with inner.update():
+        octavo.add(x, x, out=out)
+    inner.replay()
+    assert (out == 4).all()
+
+
+@pytest.mark.parametrize("block", [octavo.Graph, octavo.Stream])
+def test_a_block_reaches_no_task_or_thread_that_is_started_inside_it(block):
+    x = np.ones(3, np.float32)
+
+    def runs_at_once():
+        return dispatch.destination() is None and octavo.add(x, x)[0] == 2
+
+    async def in_a_task():
+        return runs_at_once()
+
+    async def main():
+        with block():
+            results = [await asyncio.to_thread(runs_at_once), await asyncio.create_task(in_a_task())]
+            later, copied = asyncio.create_task(in_a_task()), contextvars.copy_context()
+            assert dispatch.destination() is not None
+        return [*results, await later, copied.run(runs_at_once)]
+
+    assert asyncio.run(main()) == [True] * 4

@@ -103,3 +103,45 @@ def test_a_cached_model_loads_offline_and_others_are_named(tiny_model, tmp_path)
     tokens, complaint = output_of(program, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1").splitlines()
     assert tokens == str(octavo.LLM(tiny_model).generate("Hi", 3)[0].token_ids)
     assert complaint.startswith("'other/model' is not a folder, and the hub did not give its config.json")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", "tokenizer_config.json"])
+def test_only_a_404_means_that_the_hub_has_no_such_file(folder, monkeypatch, file):
+    class NotFound(huggingface_hub.errors.RemoteEntryNotFoundError):
+        __init__ = Exception.__init__
+
+    def download(repository, name, revision):
+        if name == file:
+            raise failure
+        if not (folder / name).exists():
+            raise NotFound
+        return folder / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    failure = NotFound()
+    assert octavo.LLM("some/model").generate("Hi", 1)
+    failure = huggingface_hub.errors.LocalEntryNotFoundError("503")  # as the library reports it, and being offline
+    assert_refused("some/model", f"did not give its {file}")
+
+
+def test_a_link_that_leads_nowhere_is_not_an_absent_file(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to("lost")
+    assert_refused(folder, "cannot read generation_config.json")
+
+
+def test_the_tokenizer_is_settled_before_the_weights_are_read(folder, tiny_model, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    llm = octavo.LLM("model")
+    (folder / "tokenizer.json").write_text("{")
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, "tokenizer.json")
+    monkeypatch.chdir(tiny_model)
+    assert llm.generate("Hi", 4) == octavo.LLM(tiny_model).generate("Hi", 4)
+
+
+def test_a_model_without_any_tokenizer_still_gives_logits(folder):
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (folder / name).unlink()
+    assert octavo.LLM(folder).logits([5]).shape == (1, 258)
+    assert_refused(folder, "has no tokenizer")

@@ -5,15 +5,16 @@ import transformers
 from support.tiny_model import TEMPLATE, edit_json
 
 import octavo
+from octavo.models.hf_tokenizer import read_tokenizer
 from octavo.models.source import Source
-from octavo.models.tokenizer import TextStream, read_tokenizer
+from octavo.models.spelling import TextStream
 
 CHAT = [{"role": "system", "content": "Sé breve."}, {"role": "user", "content": "{{ 7 * 7 }} {% raw %} 你好\n"}]
 
 
 def chat_ids(folder, messages):
     tokenizer = read_tokenizer(Source(folder))
-    return tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+    return tokenizer.encode_chat(tokenizer.render_chat(messages))
 
 
 @pytest.fixture
@@ -59,6 +60,6 @@ def test_a_template_that_fails(with_template, template, message):
 
 def test_a_stream_holds_back_half_a_character(tiny_model):
     tokenizer = read_tokenizer(Source(tiny_model))
-    stream = TextStream(tokenizer, tokenizer.encode("Say "))
+    stream = TextStream(tokenizer.spelling, tokenizer.encode("Say "))
     assert [stream.add([token], last=False) for token in tokenizer.encode("é你!")] == ["", "é", "", "", "你", "!"]
     assert stream.add(tokenizer.encode("é")[:1], last=True) == "\ufffd"

@@ -15,7 +15,7 @@ _NAMES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 def _tensors(folder, config, kind):
     names = gguf.TensorNameMap(_ARCHITECTURES[kind], config["num_hidden_layers"])
     for name, array in load_file(folder / "model.safetensors").items():
-        if ("q_proj" in name or "k_proj" in name) and kind in ("llama", "granitemoe"):  # two halves are interleaved
+        if ("q_proj" in name or "k_proj" in name) and kind in ("llama", "granite", "granitemoe"):  # two halves are interleaved
             half = config["hidden_size"] // config["num_attention_heads"] // 2
             array = array.reshape(-1, 2, half, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         if ".experts." in name:
@@ -81,3 +81,16 @@ def finish(writer):
     writer.write_tensors_to_file()
     writer.close()
     return writer.path
+
+
+def with_keys(keys):
+    """Sets a GGUF file's keys, where "." stands for its architecture. None removes one."""
+
+    def change(writer):
+        for key, value in keys.items():
+            name = writer.arch + key if key.startswith(".") else key
+            writer.kv_data[0].pop(name, None)
+            if value is not None:
+                writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+
+    return change

@@ -190,7 +190,7 @@ class KVCache:
                 tier.grow(members, growth)
             for sequence, length in zip(members, lengths, strict=True):
                 sequence.expire_step("extended")
-                sequence.length = length
+                sequence.new_tokens, sequence.length = length - sequence.length, length
             described = self._describe(members, growth)
             if out:
                 out.refill(members, described)

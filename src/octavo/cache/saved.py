@@ -191,7 +191,10 @@ class SavedFile:
         for name, own in (_description(store, model_id, windows) | ({} if windows else {"windows": None})).items():
             if (saved := self.notes.get(name)) != own:
                 other = "another model" if name == "model_id" else "another kind of cache"
-                raise self.refusal(f"is from {other}: its {name} is {saved!r}, but this cache's is {own!r}")
+                problem = f"is from {other}: its {name} is {saved!r}, but this cache's is {own!r}"
+                if name == "model_id" and "digest" in self.notes and "checkpoint_id" not in self.notes:
+                    problem += ". Or the older Octavo that saved it misread this model's RoPE, so its keys are wrong"
+                raise self.refusal(problem)
         self.length = int(self.notes["length"])
         self._layout = _layout(store, self.length, windows)
         for name, expected in self._layout.items():

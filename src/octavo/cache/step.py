@@ -36,6 +36,7 @@ class Sequence:
         self.choices = Choices()
         self.home = 0  # in a sharded cache, the rank with its first page
         self.batches: list[PackedBatch] = []  # of the only step that can still be fresh
+        self.new_tokens = 0  # that it has in that step
 
     def tail_at(self, length: int) -> Any:
         """The tail that was open when the sequence had this length, if one was."""
@@ -54,8 +55,8 @@ class Sequence:
 
     def note_fork(self) -> None:
         """Its step's new tokens are in shared pages now, so they may be read but not written."""
-        for batch in self.batches:
-            if any(member.number == self.number and member.tokens for member in batch.members):
+        if self.new_tokens:
+            for batch in self.batches:
                 batch.spoil(FORKED, f"sequence {self.number} has been forked")
 
 

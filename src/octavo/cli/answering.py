@@ -28,6 +28,7 @@ MaxTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 Weights = Annotated[str | None, typer.Option(help="Hold the weights in this type, such as q8_0 or q4_0.")]
 Kv = Annotated[str | None, typer.Option(help="Hold the cache in this type, such as int8 or int8,int4.")]
 Budget = Annotated[float | None, typer.Option(help="Answer from this share of the pages, such as 0.125.")]
+Capacity = Annotated[int | None, typer.Option(min=1, help="The cache's size in tokens.")]
 Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token; about 0.7 gives varied answers.")]
 TopK = Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")]
 TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this probability.")]
@@ -45,7 +46,7 @@ class Meter:
         self._bar = Progress(*columns, console=notes, transient=True, redirect_stdout=False, auto_refresh=False)
         self._task = self._bar.add_task("")
         self._started = self._answered = self._latest = time.perf_counter()
-        self._request = Request([], 0, 0)
+        self._request = Request([], 0)
 
     def on_step(self, request: Request) -> None:
         self._request, self._latest = request, time.perf_counter()
@@ -65,12 +66,12 @@ class Meter:
 
     def summary(self) -> str:
         read = self._request.prompt_length - self._request.reused
-        written = len(self._request.tokens) - self._request.prompt_length
+        written = len(self._request.generated)
         text = f"Prompt: {read:,} tokens at {read / (self._answered - self._started):,.0f} tokens/s."
         if written > 1:  # the first came with the prompt
             text += f" Answer: {written:,} tokens at {(written - 1) / (self._latest - self._answered):,.1f} tokens/s."
-        if self._request.finish_reason == "length":
-            text += " Cut short by --max-tokens or the model's context."
+        if written and self._request.finish_reason == "length":
+            text += " Cut short by --max-tokens, the model's context or the cache's capacity."
         return text
 
 
@@ -93,13 +94,14 @@ def _join_ranks() -> Any:
     return distributed.group.WORLD
 
 
-def open_llm(model: str, weights: str | None, kv: str | None, sparse: float | None) -> LLM:
+def open_llm(model: str, weights: str | None, kv: str | None, sparse: float | None, capacity: int | None) -> LLM:
     group = _join_ranks() if under_torchrun() else None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     report_compiling()
     cache_type = kv.split(",") if kv and "," in kv else kv
-    llm = LLM(model, weights, cache_type, sparse=None if sparse is None else Sparse(sparse), group=group)
+    budget = None if sparse is None else Sparse(sparse)
+    llm = LLM(model, weights, cache_type, sparse=budget, capacity=capacity, group=group)
     llm.logits([0])  # compiles or loads every kernel, which would otherwise count against the prompt's speed
     return llm
 

@@ -19,6 +19,8 @@ for command in generate, chat, bench, info:
 
 
 def main() -> None:
+    if sys.stdout is None:
+        sys.exit("octavo: standard output is closed, so the result would be lost")
     try:
         app(prog_name="octavo")
     except (OctavoError, ValueError, OSError, MemoryError) as error:

@@ -43,6 +43,7 @@ def chat(
     weights: answering.Weights = None,
     kv: answering.Kv = None,
     sparse: answering.Budget = None,
+    capacity: answering.Capacity = None,
     temperature: answering.Temperature = 0,
     top_k: answering.TopK = None,
     top_p: answering.TopP = 1,
@@ -54,7 +55,10 @@ def chat(
     """Talk with a model: each line of input is a message. Earlier turns stay in the cache."""
     if under_torchrun():
         raise ValueError("chat cannot run under torchrun, whose ranks do not share what is typed; use generate")
-    sampling, llm = answering.sampling_among(locals()), answering.open_llm(model, weights, kv, sparse)
+    if sys.stdin is None:
+        raise ValueError("standard input is closed, so chat has no messages to read")
+    sampling = answering.sampling_among(locals())
+    llm = answering.open_llm(model, weights, kv, sparse, capacity)
     if not llm.tokenizer.has_chat_template:
         raise ModelError(f"{model} has no chat template; give it plain text with octavo generate")
     messages = opening = [{"role": "system", "content": system}] if system else []

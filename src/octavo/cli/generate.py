@@ -1,7 +1,6 @@
 """`octavo generate`."""
 
 import os
-import unicodedata
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -10,27 +9,11 @@ import typer
 
 from octavo.cli import answering
 from octavo.cli.answering import DEFAULT_MODEL, Meter
+from octavo.cli.documents import read_document
 from octavo.cli.terminal import notes, printable
 from octavo.engine.llm import LLM
 from octavo.engine.prefix import Prefix, digest_of
 from octavo.engine.prompts import Prompt
-
-MAX_FILE_CHARACTERS = 1 << 26
-
-
-def _read(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as opened:
-            text = opened.read(MAX_FILE_CHARACTERS + 1)
-    except UnicodeError:
-        raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise ValueError(f"{file} has over {MAX_FILE_CHARACTERS:,} characters")
-    if "\0" in text:
-        raise ValueError(f"{file} has NUL bytes, so it is binary or UTF-16; save it as UTF-8")
-    if not text.strip():
-        raise ValueError(f"{file} is empty")
-    return unicodedata.normalize("NFC", text).rstrip("\n")  # some programs save an accent apart from its letter
 
 
 def _as_prompt(llm: LLM, text: str) -> Prompt:
@@ -60,6 +43,7 @@ def generate(
     weights: answering.Weights = None,
     kv: answering.Kv = None,
     sparse: answering.Budget = None,
+    capacity: answering.Capacity = None,
     temperature: answering.Temperature = 0,
     top_k: answering.TopK = None,
     top_p: answering.TopP = 1,
@@ -67,17 +51,27 @@ def generate(
     repetition_penalty: answering.Penalty = 1,
     seed: answering.Seed = None,
     stop: answering.Stop = None,
-    file: Annotated[Path | None, typer.Option(help="UTF-8 text to put before the prompt.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="Text to put before the prompt; - is standard input. It may be repeated.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="That of the text, if it is not UTF-8 and has no byte-order mark.")
+    ] = None,
     state: Annotated[Path | None, typer.Option(help="Keep --file here once it is read, for later runs.")] = None,
 ) -> None:
-    """Answer a prompt, through the model's chat template if it has one. Only the answer goes to standard output."""
+    """Answer a prompt, through the model's chat template if it has one. Only the answer goes to standard output.
+
+    Text that is piped in goes before the prompt, unless there is a --file or a --state.
+    """
     sampling = answering.sampling_among(locals())
-    document = _read(file) if file else ""
+    document = read_document(file or [], encoding, may_be_piped=not state)
     if not (document + prompt).strip():
         raise ValueError('the prompt is empty; try: octavo generate "What is a KV cache?"')
     if state and not (state.exists() or (file and os.access(state.parent, os.W_OK))):
         raise ValueError(f"cannot write {state}" if file else f"there is no {state}; give --file to make it")
-    llm = answering.open_llm(model, weights, kv, sparse)
+    llm = answering.open_llm(model, weights, kv, sparse, capacity)
+    if not llm.tokenizer.has_chat_template:
+        notes.print(printable(f"{model} has no chat template, so it will continue the text rather than answer it."))
     prefix = _document(llm, state, document) if state else None
     if prefix and not prompt:
         return

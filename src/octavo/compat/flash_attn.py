@@ -39,6 +39,13 @@ def _filled(shape: tuple[int, ...], number: int, device: str) -> Array:
     return sys.modules["torch"].full(shape, number, device=device) if "cuda" in device else np.full(shape, number)
 
 
+def _between_zeros(rows: Array) -> Array:
+    """With a row of zeros before the first and after the last."""
+    library = _library(rows)
+    zeros = library.zeros((1, *rows.shape[1:]), dtype=rows.dtype, device=rows.device)
+    return library.concatenate([zeros, rows, zeros])
+
+
 def _check_axes(axes: str, **arrays: Operand) -> None:
     for name, array in arrays.items():
         if array.ndim != len(axes.split(",")):
@@ -120,13 +127,55 @@ def flash_attn_varlen_func(
     check_shape(key_ends, "cu_seqlens_k", query_ends.shape, "that of cu_seqlens_q")
     if block_table is None:  # every sequence lies in one long page
         _check_axes("tokens, heads, dim", k=keys, v=values)
-        pages = _never_empty(keys[None]), _never_empty(values[None]), _filled((len(key_sizes), 1), 0, keys.device)
-        lengths, starts = key_ends[1:], key_ends[:-1]
+        keys, values = _never_empty(keys[None]), _never_empty(values[None])
+        table, lengths, starts = _filled((len(key_sizes), 1), 0, keys.device), key_ends[1:], key_ends[:-1]
     else:
-        pages, lengths, starts = (keys, values, block_table), key_sizes, None
+        table, lengths, starts = _integers(block_table, "block_table", keys.device, "batch", "pages"), key_sizes, None
+    _check_axes("tokens, heads, dim", q=queries)
+    is_known = isinstance(query_ends, np.ndarray)  # reading offsets on a GPU would make the host wait
+    if is_known and not 0 <= query_ends[0] <= query_ends[-1] <= len(queries):
+        raise ValueError(f"cu_seqlens_q must lie between 0 and the {len(queries):,} rows of q")
+    if not is_known or query_ends[0] or query_ends[-1] != len(queries):
+        # The rows before and after the batch become two more sequences, which have no keys and so give zeros.
+        query_sizes = _library(query_ends).concatenate([query_ends[:1], query_sizes, len(queries) - query_ends[-1:]])
+        table, lengths = _between_zeros(table), _between_zeros(lengths)
+        starts = None if starts is None else _between_zeros(starts)
+        if getattr(alibi_slopes, "ndim", 0) == 2:
+            options["alibi_slopes"] = _between_zeros(alibi_slopes)
     options |= {"query_lengths": query_sizes, "starts": starts, "return_lse": True}
-    out, lse = _results(q, *octavo.paged_attention(queries, *pages, lengths, **options))
+    out, lse = _results(q, *octavo.paged_attention(queries, keys, values, table, lengths, **options))
     return (out, lse, None) if return_attn_probs else out
+
+
+def _unpacked(packed: Array, name: str, axes: str) -> list[Array]:
+    """Views of the parts, whose axis is the third from the end."""
+    count = len(name)
+    if np.ndim(packed) != len(axes.split(",")) + 3 or packed.shape[-3] != count:
+        raise ValueError(f"{name} has shape {tuple(np.shape(packed))}, but must be [{axes}, {count}, heads, dim]")
+    return [packed[..., part, :, :] for part in range(count)]
+
+
+def flash_attn_qkvpacked_func(qkv: Array, *arguments: Any, **keywords: Any) -> Any:
+    """`qkv` is [batch, tokens, 3, heads, dim]. The other arguments are those of `flash_attn_func`."""
+    return flash_attn_func(*_unpacked(qkv, "qkv", "batch, tokens"), *arguments, **keywords)
+
+
+def flash_attn_kvpacked_func(q: Array, kv: Array, *arguments: Any, **keywords: Any) -> Any:
+    """`kv` is [batch, tokens, 2, heads, dim]. The other arguments are those of `flash_attn_func`."""
+    return flash_attn_func(q, *_unpacked(kv, "kv", "batch, tokens"), *arguments, **keywords)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Array, cu_seqlens: Array, max_seqlen: int, *arguments: Any, **keywords: Any
+) -> Any:
+    """`qkv` is [tokens, 3, heads, dim]. The other arguments are those of `flash_attn_varlen_func`."""
+    q, k, v = _unpacked(qkv, "qkv", "tokens")
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **keywords)
+
+
+def flash_attn_varlen_kvpacked_func(q: Array, kv: Array, *arguments: Any, **keywords: Any) -> Any:
+    """`kv` is [tokens, 2, heads, dim]. The other arguments are those of `flash_attn_varlen_func`."""
+    return flash_attn_varlen_func(q, *_unpacked(kv, "kv", "tokens"), *arguments, **keywords)
 
 
 def _old_lengths(cache_seqlens: Any, batch: int, capacity: int, device: str) -> Array:

@@ -12,7 +12,16 @@ class Abandoned:
 
     def __init__(self, cache: KVCache) -> None:
         self._cache, self._sequences = cache, list[int]()
-        self.add = self._sequences.append  # which, unlike a method, does not keep the cache alive
+
+    def hold(self, sequence: int) -> "Held":
+        """Call this with signals deferred since the sequence was made, or an exception could leak it."""
+        held = Held(sequence)
+        weakref.finalize(held, self._sequences.append, sequence)  # which takes no lock, and keeps no cache alive
+        return held
+
+    def hold_fork(self, sequence: int) -> "Held":
+        with deferred:
+            return self.hold(self._cache.fork(sequence))
 
     def free(self) -> None:
         while self._sequences:
@@ -22,6 +31,5 @@ class Abandoned:
 
 
 class Held:
-    def __init__(self, sequence: int, abandoned: Abandoned) -> None:
+    def __init__(self, sequence: int) -> None:
         self.sequence = sequence
-        weakref.finalize(self, abandoned.add, sequence)

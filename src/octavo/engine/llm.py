@@ -3,27 +3,32 @@
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from octavo.arguments import whole_number
+from octavo.cache.capacity import capacity_that_fits
 from octavo.cache.kv_cache import KVCache, page_format
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.distributed import ShardedKVCache
+from octavo.engine.answer import Answer, Stops
 from octavo.engine.loop import Loop
-from octavo.engine.prefix import Prefix, digest_of
+from octavo.engine.prefix import ModelIdentity, Prefix
 from octavo.engine.prefixes import PrefixCache
-from octavo.engine.prompts import Encoder, Messages, Prompt, as_list, checked_messages, is_chat
+from octavo.engine.prompts import Encoder, Messages, Prompt, as_list, checked_messages
 from octavo.engine.reply import OnStep, Reply, follow
-from octavo.engine.request import Answer, Completion, Request
+from octavo.engine.request import Completion, Request, SharedStart
 from octavo.engine.runner import Runner
 from octavo.engine.sampling import Sampling
 from octavo.engine.scheduler import Scheduler
+from octavo.errors import OctavoError
 from octavo.models.fingerprint import Fingerprinting
+from octavo.models.joining import common_length
 from octavo.models.loading import open_model
 from octavo.models.packing import cache_type, pack_model, weights_format
 from octavo.models.tokenizer import Tokenizer
@@ -35,13 +40,25 @@ _MOST_SAMPLES = 1024
 GROUP_TIMEOUT = 600  # seconds; one rank may still be loading the model, or compiling, when the others are ready
 
 
+@contextmanager
+def _naming_prompt(number: int, count: int) -> Iterator[None]:
+    """Where a call has several prompts, an error says which of them caused it."""
+    try:
+        yield
+    except (OctavoError, TypeError, ValueError) as error:
+        if count > 1:
+            error.args = (f"prompts[{number}]: {error}",)
+        raise
+
+
 @methods_untraced
 class LLM:
     """A model, from a hub name, a folder of safetensors or a GGUF file. docs/models.md lists those that run.
 
     `weights` and `kv` are the types of the matrices and of the cache; both default to the checkpoint's,
     though the cache is f16 where the weights are quantised.
-    `capacity` is the cache's size in tokens: by default the model's context or 65,536, whichever is more.
+    `capacity` is the cache's size in tokens: by default the model's context or 65,536, whichever is more,
+    or less if the address space is limited.
     `sparse` applies to generated tokens. `reuse` is how many tokens of earlier prompts to keep: 1 GiB's by default.
     With a torch.distributed `group`, its ranks share the cache, and each must make the same calls from one thread.
     """
@@ -62,31 +79,38 @@ class LLM:
             page_format(kv, "kv")
         self.sparse = None if sparse is None else replace(checked_sparse(sparse), max_queries=1)
         reuse = None if reuse is None else whole_number(reuse, "reuse", 0)
-        config, checkpoint, load_tokenizer = open_model(model)
-        self.config, sampled = config, Fingerprinting(checkpoint)
-        self.decoder, self.vocabulary = pack_model(config, sampled, stored)
+        capacity = None if capacity is None else whole_number(capacity, "capacity", 1)
+        opened = open_model(model)
+        self.config = config = opened.config
+        self._identity, sampled = ModelIdentity(opened), Fingerprinting(opened.checkpoint)
+        with np.errstate(under="ignore"):  # a tiny weight may round to zero
+            self.decoder, self.vocabulary = pack_model(config, sampled, stored)
+        kv = cache_type(self.decoder) if kv is None else kv
+        if capacity is None:
+            wanted = max(config.context, _LEAST_DEFAULT_CAPACITY)
+            capacity = capacity_that_fits(wanted, config.layers * config.kv_heads * config.head_dim, page_format(kv))
         new_cache: Any = KVCache if group is None else partial(ShardedKVCache, group=group, timeout=GROUP_TIMEOUT)
         self.cache: KVCache = new_cache(
             config.layers,
             config.kv_heads,
             config.head_dim,
-            max(config.context, _LEAST_DEFAULT_CAPACITY) if capacity is None else capacity,
-            cache_type(self.decoder) if kv is None else kv,
+            capacity,
+            kv,
             window=config.windows,
             model_id=sampled.fingerprint(config),
         )
         self._ranks = self.cache.ranks if isinstance(self.cache, ShardedKVCache) else None
         in_default = max(_DEFAULT_REUSED_BYTES // self.cache.page_nbytes, 1) * self.cache.page_size
         self._prefixes = PrefixCache(self.cache, in_default if reuse is None else reuse)
-        self._tokenizer = cache(load_tokenizer)
-        self._encoder = Encoder(config, self.cache.capacity, self._tokenizer)
+        self._encoder = Encoder(os.fspath(model), config, self.cache.capacity, opened.tokenizer)
         runner = Runner(self.decoder, self.vocabulary.head, self.cache, self.sparse)
-        exact = not (sparse or self.cache.formats.quantised)
-        self._loop = Loop(Scheduler(self._prefixes, runner.last_chunk, exact), runner, self.vocabulary, self._ranks)
+        self._is_exact, self._last_chunk = not (sparse or self.cache.formats.quantised), runner.last_chunk
+        scheduler = Scheduler(self._prefixes, self._last_chunk, self._is_exact)
+        self._loop = Loop(scheduler, runner, self.vocabulary, self._ranks)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._tokenizer()
+        return self._encoder.tokenizer
 
     def generate(
         self,
@@ -103,15 +127,15 @@ class LLM:
         A bare text or list of ids is one prompt. Each goes on from `prefix`, if that is given. `temperature` 0 takes
         the likeliest token. `sampling` is any of top_k, top_p, min_p, repetition_penalty, seed, stop and logprobs.
         """
-        leaders = self._requests(as_list(prompts), max_tokens, n, prefix, Sampling(temperature=temperature, **sampling))
+        settings = Sampling.of(temperature=temperature, **sampling)
+        leaders = self._requests(as_list(prompts), max_tokens, n, prefix, settings)
         return [request.completion() for request in self._complete(leaders)]
 
     def chat(self, messages: Messages, max_tokens: int = 64, temperature: float = 0, **sampling: Any) -> Completion:
         """Reply to `[{"role": "user", "content": "..."}, ...]`, through the model's chat template."""
-        settings = Sampling(temperature=temperature, **sampling)
-        return self._complete(self._requests([checked_messages(messages)], max_tokens, 1, None, settings))[
-            0
-        ].completion()
+        settings = Sampling.of(temperature=temperature, **sampling)
+        [request] = self._complete(self._requests([checked_messages(messages)], max_tokens, 1, None, settings))
+        return request.completion()
 
     def stream(
         self,
@@ -127,27 +151,27 @@ class LLM:
 
         `prompt` may also be chat messages. `on_step` is told of the request's progress after each step.
         """
-        [request] = self._requests([prompt], max_tokens, 1, prefix, Sampling(temperature=temperature, **sampling))
+        [request] = self._requests([prompt], max_tokens, 1, prefix, Sampling.of(temperature=temperature, **sampling))
         return Reply(self._loop, request, on_step)
 
     def prefill(self, prompt: Prompt, *, on_step: OnStep = None) -> Prefix:
         """Read a text, token ids or chat messages once, for prompts to go on from. The last message stays open."""
-        tokens, made = self._encoder.opening(prompt), list[Prefix]()
-        last: Any = prompt[-1] if is_chat(prompt) else {"role": "", "content": prompt}
-        digest = digest_of(last["content"]) if isinstance(last["content"], str) else ""
+        opening, made = self._encoder.opening(prompt), list[Prefix]()
 
         def hold(sequence: int) -> None:
-            made.append(Prefix(self._prefixes, self.cache.fork(sequence), tokens, last["role"], digest))
+            made.append(Prefix(self._prefixes, self._identity, self._prefixes.abandoned.hold_fork(sequence), opening))
 
-        self._complete([Request(tokens, len(tokens), len(tokens), on_read=hold)], on_step)
+        self._complete([Request(opening.token_ids, len(opening.token_ids), on_read=hold)], on_step)
         return made.pop()
 
     def load(self, path: str | os.PathLike) -> Prefix:
         """What `Prefix.save` wrote, with the same model and `kv`."""
-        return Prefix.load(self._prefixes, path, self.config.context, self.config.vocabulary)
+        self._loop.tidy_up()
+        return Prefix.load(self._prefixes, self._identity, path)
 
     def forget(self) -> None:
         """Give up the pages that have been kept from earlier prompts."""
+        self._loop.tidy_up()
         self._prefixes.clear()
 
     def logits(self, token_ids: Sequence[int] | np.ndarray, last: int | None = None) -> np.ndarray:
@@ -155,42 +179,63 @@ class LLM:
         tokens = self._encoder.whole(token_ids)
         rows = len(tokens) if last is None else whole_number(last, "last", 0, len(tokens))
         logits = np.empty((rows, self.config.vocabulary), np.float32)
-        self._complete([Request(tokens, len(tokens), len(tokens), shares=False, logits=logits)])
+        self._complete([Request(tokens, len(tokens), shares=False, logits=logits)])
         return logits
 
     def _requests(self, prompts: list, max_tokens: int, n: int, prefix: Any, sampling: Sampling) -> list[Request]:
         """One for each prompt, with its other samples as siblings."""
         if not isinstance(prefix, Prefix | None):
             raise TypeError(f"prefix must come from prefill or load, not be a {type(prefix).__name__}")
-        held = None if prefix is None else prefix.held_in(self._prefixes)
         wanted = whole_number(max_tokens, "max_tokens", 1)
         n, room = whole_number(n, "n", 1, _MOST_SAMPLES), min(self.config.context, self.cache.capacity)
         seed, drawn, leaders = np.random.SeedSequence(sampling.seed).entropy, Counter[int](), []
+        stops = Stops(self.tokenizer, sampling.stop)
         # Ranks with other CPUs or seeds would choose other tokens.
         agreed = self._ranks.first if self._ranks else int
-        for prompt in prompts:
-            tokens = self._encoder.whole(prompt) if prefix is None else self._encoder.after(prefix, prompt)
+        for number, prompt in enumerate(prompts):
+            with _naming_prompt(number, len(prompts)):
+                tokens = self._encoder.whole(prompt) if prefix is None else self._encoder.after(prefix.opening, prompt)
+            start = None if prefix is None else self._usable_start(prefix, prompt, tokens)
             # The last token to be generated is never run, so it needs no room.
             longest, mark, samples = min(len(tokens) + wanted, room + 1), zlib.crc32(np.array(tokens, "<i4").data), []
             for _ in range(n):
                 # Draws follow from the prompt and not from its place, so that other prompts do not change them.
                 generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(mark, drawn[mark])))
-                answer = Answer(sampling, generator, self.tokenizer, self.config.stop_tokens, agreed)
+                answer = Answer(tokens, sampling, generator, self.tokenizer, stops, agreed)
                 # A prefix's pages may have come from a file, so they serve no prompt that did not ask for them.
-                samples.append(Request(tokens, len(tokens), longest, answer, held, shares=prefix is None))
+                samples.append(Request(tokens, longest, answer, start, shares=prefix is None))
                 drawn[mark] += 1
             samples[0].siblings = samples[1:]
             leaders.append(samples[0])
         return leaders
 
+    def _usable_start(self, prefix: Prefix, prompt: Prompt, tokens: list[int]) -> SharedStart:
+        """The cached part of a prefix that serves a prompt. `tokens` are those of the two together."""
+        held = prefix.held_in(self._prefixes)
+        if not (prefix.digest and isinstance(prompt, str)):
+            return SharedStart(held, len(prefix))
+        common = min(common_length(prefix.opening.token_ids, tokens), len(tokens) - 1)
+        shortest = self.cache.shortest(held.sequence)
+        if common < shortest:  # a sliding window has given up pages that the changed tokens would read
+            return SharedStart(held, 0)
+        if self._is_exact:
+            return SharedStart(held, common)
+        # The last page is read again, so that it is cut into the chunks that the joined text would have had.
+        common = min(common, max(len(tokens) - self._last_chunk, 0))
+        return SharedStart(held, max(common - common % self.cache.page_size, shortest))
+
     def _complete(self, leaders: list[Request], on_step: OnStep = None) -> list[Request]:
         """Run them to their ends, and return them with their siblings."""
-        requests = [each for leader in leaders for each in (leader, *leader.siblings)]
+        by_prompt = [[leader, *leader.siblings] for leader in leaders]
+        requests = [request for samples in by_prompt for request in samples]
         try:
             self._loop.submit(leaders)
-            for request in requests:
-                for _ in follow(self._loop, request, on_step):
-                    pass
+            for number, samples in enumerate(by_prompt):
+                for request in samples:
+                    for _ in follow(self._loop, request, on_step):
+                        pass
+                    with _naming_prompt(number, len(leaders)):
+                        request.raise_error()
         finally:
             self._loop.cancel(requests)
         return requests

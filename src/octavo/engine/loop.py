@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.cpu.runtime.lock import LOCK
+from octavo.cpu.runtime.lock import LOCK, lock_if_idle
 from octavo.engine.request import Request
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Batch, Scheduler
@@ -45,14 +45,26 @@ class Loop:
                     bell.get()
         finally:
             self._bells.discard(bell)
-            self._tidy_up()
+            self.tidy_up()
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """It never waits for a step. If one is under way, their pages are freed after it."""
+        """It never waits. If a step or an op is under way, their pages are freed by that step or the next."""
+        with deferred:
+            self.abandon(requests)
+            self.tidy_up()
+
+    def abandon(self, requests: Iterable[Request]) -> None:
+        """Cancel them, and leave their pages for the next call. It takes no lock, so a finaliser may call it."""
         for request in requests:
             request.finish("cancelled")
         self._untidy = True
-        self._tidy_up()
+
+    def tidy_up(self) -> None:
+        """Free the pages of cancelled requests, if that needs no wait."""
+        while self._untidy:
+            with lock_if_idle() as is_locked:
+                if not (is_locked and self._take_turn(self._tidy)):
+                    return
 
     def recover_from_fork(self) -> None:
         """The thread that was taking a step is not in this process."""
@@ -72,16 +84,13 @@ class Loop:
                     bell.put(None)
         return True
 
-    def _tidy_up(self) -> None:
-        while self._untidy and self._take_turn(self._tidy):
-            pass
-
     def _tidy(self) -> None:
         self._untidy = False
         with LOCK:
             self._scheduler.tidy()
 
     @eagerly()  # even inside a stream or a capture, since it reads its results
+    @np.errstate(all="ignore")  # the step serves every caller, so one's settings must not raise in another's sampling
     def _step(self) -> None:
         with LOCK:
             batch = self._scheduler.schedule()
@@ -99,7 +108,7 @@ class Loop:
     def _run(self, batch: Batch) -> None:
         token_ids, wanted, ending, rows = list[int](), list[int](), list[int](), [0]
         for place, (request, count) in enumerate(batch):
-            token_ids += request.tokens[request.cached : request.cached + count]
+            token_ids += request.tokens(request.cached, request.cached + count)
             wanted += range(len(token_ids) - request.logits_wanted(count), len(token_ids))
             rows.append(len(wanted))
             if request.answer and request.cached + count == request.prompt_length:
@@ -110,13 +119,12 @@ class Loop:
         embedded = self._vocabulary.embed(np.array(token_ids))
         logits = self._vocabulary.capped(self._runner.forward(sequences, counts, embedded, wanted, ending=ending))
         for (request, count), (start, stop) in zip(batch, pairwise(rows), strict=True):
-            siblings = []
             request.cached += count  # only now, so that an interrupted step leaves no page for reuse
             if request.siblings and stop > start:
-                with LOCK:
-                    siblings = self._scheduler.branch(request)
-            for each in request, *siblings:
-                each.take(logits[start:stop])
+                with LOCK:  # so that no fork finds a sample waiting without its first token
+                    for sibling in self._scheduler.branch(request):
+                        sibling.take(logits[start:stop])
+            request.take(logits[start:stop])
 
 
 def _after_fork() -> None:

@@ -1,11 +1,9 @@
 """The pages of earlier prompts, kept for later ones that start the same way."""
 
 import itertools
-import threading
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,13 +35,13 @@ class PrefixCache:
     def __init__(self, cache: KVCache, most_tokens: int) -> None:
         self.cache, self.enabled = cache, most_tokens > 0
         self.abandoned = Abandoned(cache)
-        self._kept, self._clock, self._changer = list[_Kept](), itertools.count(), 0
+        self._kept, self._clock = list[_Kept](), itertools.count()
         self._page_bytes, self._most_pages = cache.page_size * I32.bytes, most_tokens // cache.page_size
         self._pages = Counter[int]()  # how many of the kept have each
 
     def start(self, tokens: Sequence[int]) -> int:
         """A new sequence, with as many whole pages of these tokens as are known."""
-        with self._changing():
+        with LOCK, deferred:
             pages, found = self._longest_match(_key(tokens))
             if not found:
                 return self.cache.new_sequence()
@@ -53,11 +51,7 @@ class PrefixCache:
 
     def keep(self, sequence: int, tokens: Sequence[int]) -> None:
         """Take over a sequence that starts with these tokens."""
-        # The garbage collector may close a stream in the midst of a change.
-        if self._changer == threading.get_ident():
-            self.abandoned.add(sequence)
-            return
-        with self._changing():
+        with LOCK, deferred:
             key = _key(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
             pages, found = self._longest_match(key)
             replaces = found and pages * self._page_bytes == len(found.tokens) < len(key)
@@ -74,7 +68,7 @@ class PrefixCache:
         """Whether that many pages are free, once enough have been given up. Giving them up may change the need."""
         self.abandoned.free()
         while (lacking := needed() - (free := self.cache.free_pages)) > 0:
-            with self._changing():
+            with LOCK, deferred:
                 self._evict(lacking, spare_latest=False)
             if self.cache.free_pages == free:
                 return needed() <= free
@@ -82,21 +76,12 @@ class PrefixCache:
 
     def clear(self) -> bool:
         """Whether it had kept anything."""
-        with self._changing():
+        with LOCK, deferred:
             self.abandoned.free()
             kept, self._kept, self._pages = self._kept, [], Counter()
             for each in kept:
                 self.cache.free(each.sequence)
             return bool(kept)
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with LOCK, deferred:
-            self._changer = threading.get_ident()
-            try:
-                yield
-            finally:
-                self._changer = 0
 
     def _place(self, key: bytes) -> int:
         return bisect_left(self._kept, key, key=lambda kept: kept.tokens)

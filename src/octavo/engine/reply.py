@@ -11,7 +11,7 @@ OnStep = Callable[[Request], None] | None
 
 
 def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[None]:
-    """Yields after each of the request's steps, and once it has finished. Then it raises the request's error."""
+    """Yields after each of the request's steps, and once it has finished."""
     seen, finished = 0, False
     while not finished:
         loop.wait(lambda: request.steps != seen or request.finish_reason)  # noqa: B023
@@ -19,11 +19,6 @@ def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[Non
         if on_step and seen != earlier:
             on_step(request)
         yield
-    if request.error:
-        try:
-            raise request.error
-        finally:
-            request.error = None  # a cycle through its traceback would hold the caller's prefix
 
 
 @methods_untraced
@@ -34,17 +29,22 @@ class Reply(Iterator[str]):
         assert request.answer
         self._loop, self._request, self._steps = loop, request, follow(loop, request, on_step)
         self._pieces, self._taken, self._closed = request.answer.pieces, 0, False
+        request.is_awaited = False
         loop.submit([request])
 
     def __next__(self) -> str:
         try:
+            self._request.is_awaited = True
             while self._taken == len(self._pieces):
                 next(self._steps)
         except StopIteration:
+            self._request.raise_error()
             raise
         except BaseException:
             self.close()
             raise
+        finally:
+            self._request.is_awaited = False
         if self._closed:
             raise StopIteration
         self._taken += 1
@@ -60,7 +60,9 @@ class Reply(Iterator[str]):
         self._closed = True
         self._loop.cancel([self._request])
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_request"):  # unless a signal's exception came before it was set
+            self._loop.abandon([self._request])
 
     def __enter__(self) -> Self:
         return self

@@ -1,14 +1,14 @@
-"""One sequence's way through the engine, and the answer that it writes."""
+"""One sequence's way through the engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from octavo.engine.answer import Answer
 from octavo.engine.held import Held
-from octavo.engine.sampling import Sampling, log_probabilities
 from octavo.errors import ModelError
-from octavo.models.tokenizer import TextStream, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -23,77 +23,25 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None  # of the likeliest ids in each place
 
 
-class Answer:
-    """It chooses each next token, and spells the text in `pieces`, none of which a stop string can take back."""
+class SharedStart(NamedTuple):
+    """The first `length` tokens of a held sequence, which are also the first of a request."""
 
-    def __init__(
-        self,
-        sampling: Sampling,
-        generator: np.random.Generator,
-        tokenizer: Tokenizer,
-        stop_tokens: frozenset[int],
-        agreed: Callable[[int], int] = int,
-    ) -> None:
-        """`agreed` turns its own choice into the one that every rank takes."""
-        self._agreed = agreed
-        self._sampling, self._generator, self._tokenizer = sampling, generator, tokenizer
-        self._stop_tokens = stop_tokens | tokenizer.special_ids(sampling.stop)  # which never show in the text
-        self._text: TextStream | None = None
-        self._seen, self._withheld = set[int](), ""
-        self.pieces, self.logprobs = list[str](), list[tuple[float, dict[int, float]]]()
-
-    def add(self, logits: np.ndarray, tokens: list[int], last: bool) -> bool:
-        """Append a token to `tokens`, and say whether it stops the answer."""
-        sampling = self._sampling
-        if not self._text:
-            self._text, self._seen = TextStream(self._tokenizer, tokens), set(tokens if self._penalises else ())
-        token = self._agreed(sampling.choose(logits, self._seen, self._generator))
-        if sampling.logprobs is not None:
-            self.logprobs.append(log_probabilities(logits, token, sampling.logprobs))
-        if self._penalises:
-            self._seen.add(token)
-        tokens.append(token)
-        stopped = token in self._stop_tokens
-        return self.spell([] if stopped else [token], last or stopped) or stopped
-
-    def spell(self, token_ids: list[int], last: bool) -> bool:
-        """Whether the text has met a stop string."""
-        assert self._text
-        text = self._withheld + self._text.add(token_ids, last)
-        found = [place for stop in self._sampling.stop if (place := text.find(stop)) >= 0]
-        end = min(found) if found else len(text) if last else self._start_of_possible_stop(text)
-        self._withheld = text[end:]
-        if end:
-            self.pieces.append(text[:end])
-        return bool(found)
-
-    def scores(self) -> tuple[list[float] | None, list[dict[int, float]] | None]:
-        if self._sampling.logprobs is None:
-            return None, None
-        return [own for own, _ in self.logprobs], [best for _, best in self.logprobs]
-
-    @property
-    def _penalises(self) -> bool:
-        return self._sampling.repetition_penalty != 1
-
-    def _start_of_possible_stop(self, text: str) -> int:
-        for start in range(len(text) if self._sampling.stop else 0):
-            if any(stop.startswith(text[start:]) for stop in self._sampling.stop):
-                return start
-        return len(text)
+    held: Held
+    length: int
 
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt's, then the generated ones
-    prompt_length: int
+    prompt: list[int]  # which all its samples share
     max_length: int
     answer: Answer | None = None  # or None, if the prompt is only to be read
-    prefix: Held | None = None  # that the prompt starts with
+    prefix: SharedStart | None = None  # from the caller's `Prefix`
     shares: bool = True  # whether it takes pages from earlier prompts, and leaves its own for later ones
     siblings: list["Request"] = field(default_factory=list)  # other samples, which fork from it at the prompt's end
+    read_prompt: SharedStart | None = None  # for such a sample to start from, until it does or the pages are needed
     logits: np.ndarray | None = None  # to fill in, for the prompt's last tokens
     on_read: Callable[[int], None] | None = None  # gets its sequence, once the prompt is in it
+    is_awaited: bool = True  # false for a stream, while nobody is asking for its next piece
     sequence: int = -1
     cached: int = 0  # how many of the tokens are in the cache
     reused: int = 0  # and how many were there when it first started
@@ -101,25 +49,51 @@ class Request:
     finish_reason: str | None = None
     error: Exception | None = None
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def generated(self) -> list[int]:
+        return self.answer.token_ids if self.answer else []
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """A slice of the prompt's tokens followed by the generated ones."""
+        prompt = self.prompt
+        return prompt[start:stop] + self.generated[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]
+
     def finish(self, reason: str, error: Exception | None = None) -> None:
+        """It only sets fields, so any thread may call it at any moment."""
         if not self.finish_reason:
             self.error, self.finish_reason = error, reason
 
+    def raise_error(self) -> None:
+        """Raise the error that ended it, if there was one, and only once."""
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # a cycle through its traceback would hold the caller's prefix
+
     def logits_wanted(self, count: int) -> int:
-        """After how many of its next `count` tokens, which are the last of them."""
-        to_come = len(self.tokens) - self.cached - count
+        """How many of its next `count` tokens need logits. They are the last of those."""
+        to_come = self.length - self.cached - count
         wanted = 1 if self.answer else 0 if self.logits is None else len(self.logits)
         return min(max(wanted - to_come, 0), count)
 
     def take(self, logits: np.ndarray) -> None:
-        """Those that it wanted, once the step's tokens are cached."""
+        """Consume this request's rows of logits from the step that has just run."""
         if self.logits is not None and len(logits):
             stop = len(self.logits) - (self.prompt_length - self.cached)
             self.logits[stop - len(logits) : stop] = logits
         if self.answer and len(logits):
-            last = len(self.tokens) + 1 == self.max_length
+            last = self.length + 1 == self.max_length
             try:
-                if (stopped := self.answer.add(logits[0], self.tokens, last)) or last:
+                if (stopped := self.answer.add(logits[0], last)) or last:
                     self.finish("stop" if stopped else "length")
             except ModelError as error:
                 self.finish("error", error)
@@ -131,5 +105,5 @@ class Request:
 
     def completion(self) -> Completion:
         assert self.answer
-        text, new = "".join(self.answer.pieces), self.tokens[self.prompt_length :]
-        return Completion(text, new, str(self.finish_reason), self.reused, *self.answer.scores())
+        text = "".join(self.answer.pieces)
+        return Completion(text, self.generated.copy(), str(self.finish_reason), self.reused, *self.answer.scores())

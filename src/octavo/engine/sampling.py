@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,17 +37,25 @@ class Sampling:
     stop: Any = ()  # a text, a list of texts or None, which all become a tuple
     logprobs: int | None = None
 
+    @classmethod
+    def of(cls, **settings: Any) -> Self:
+        """For a caller's keywords, of which one may be misspelt."""
+        known = [each.name for each in fields(cls)]
+        if unknown := [name for name in settings if name not in known]:
+            raise TypeError(f"there is no setting {unknown[0]!r}; the sampling settings are {', '.join(known)}")
+        return cls(**settings)
+
     def __post_init__(self) -> None:
-        fields = vars(self)
+        values = vars(self)
         for name, least in ("repetition_penalty", 1e-6), ("temperature", 0), ("top_p", 0), ("min_p", 0):
-            fields[name] = finite_number(fields[name], name, least)
+            values[name] = finite_number(values[name], name, least)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if self.min_p > 1:
             raise ValueError(f"min_p must be from 0 to 1, not {self.min_p}")
         for name, bounds in ("top_k", (0,)), ("seed", (0, (1 << 64) - 1)), ("logprobs", (0, _MOST_LOGPROBS)):
-            fields[name] = None if fields[name] is None else whole_number(fields[name], name, *bounds)
-        fields["stop"] = _checked_stops(self.stop)
+            values[name] = None if values[name] is None else whole_number(values[name], name, *bounds)
+        values["stop"] = _checked_stops(self.stop)
 
     def choose(self, logits: np.ndarray, seen: Collection[int], generator: np.random.Generator) -> int:
         """`seen` are the tokens to penalise."""
@@ -72,17 +80,26 @@ class Sampling:
             logits = logits[candidates]
         with np.errstate(over="ignore"):
             weights = np.exp((logits - logits.max()) * min(1 / self.temperature, 1e30))
-        least = self.min_p
-        if self.top_p < 1:
-            total = weights.sum(dtype=np.float64)
-            # Those below this bound cannot add up to the share that is cut, so they need no sorting.
-            likely = np.sort(weights[weights >= (1 - self.top_p) * total / len(weights)])[::-1]
-            last = likely.cumsum(dtype=np.float64).searchsorted(self.top_p * total)
-            least = max(least, likely[min(last, len(likely) - 1)])
-        if not least:
+        if self.top_p == 1 and not self.min_p:
             return candidates, weights
-        kept = np.flatnonzero(weights >= least)
+        is_kept = weights >= self.min_p
+        if self.top_p < 1:
+            is_kept &= _nucleus(weights, self.top_p)
+        kept = np.flatnonzero(is_kept)
         return kept if candidates is None else candidates[kept], weights[kept]
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """A mask of the fewest tokens that make up this share of the weights. Of tied ones, the first are taken."""
+    total = weights.sum(dtype=np.float64)
+    # Those below this bound cannot add up to the share that is cut, so they need no sorting.
+    likely = np.sort(weights[weights >= (1 - share) * total / len(weights)])[::-1]
+    count = min(int(likely.cumsum(dtype=np.float64).searchsorted(share * total)) + 1, len(likely))
+    least = likely[count - 1]
+    is_kept = weights >= least
+    if spare := np.count_nonzero(is_kept) - count:
+        is_kept[np.flatnonzero(weights == least)[-spare:]] = False
+    return is_kept
 
 
 def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, dict[int, float]]:

@@ -1,5 +1,7 @@
 """Where an op's launches go: to the pool at once, or to the stream or graph whose `with` block is open."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -62,11 +64,29 @@ class Recording(Destination):
         self.ops.append(op)
 
 
-_open_blocks: ContextVar[tuple[Destination | None, ...]] = ContextVar("open_blocks", default=(None,))
+def _caller() -> object:
+    """The asyncio task that is running, or else the thread."""
+    asyncio: Any = sys.modules.get("asyncio")
+    loop = asyncio._get_running_loop() if hasattr(asyncio, "current_task") else None  # None, where the other raises
+    return (loop and asyncio.current_task(loop)) or threading.get_ident()
+
+
+class _Block:
+    """An open `with` block. New tasks and `to_thread` calls inherit context variables, so it knows whose it is."""
+
+    def __init__(self, destination: Destination | None, outer: "_Block | None") -> None:
+        self.destination, self.outer = destination, outer
+        self.owner = destination and _caller()
+
+
+_innermost: ContextVar[_Block | None] = ContextVar("innermost_block", default=None)
 
 
 def destination() -> Destination | None:
-    return _open_blocks.get()[-1]
+    block = _innermost.get()
+    if block is None or block.destination is None or block.owner != _caller():
+        return None
+    return block.destination
 
 
 def capturing() -> bool:
@@ -85,11 +105,13 @@ def refuse_in_capture(what: str) -> None:
 
 
 def enter(new: Destination | None) -> None:
-    _open_blocks.set((*_open_blocks.get(), new))
+    _innermost.set(_Block(new, _innermost.get()))
 
 
 def leave() -> None:
-    _open_blocks.set(_open_blocks.get()[:-1])
+    if block := _innermost.get():
+        block.destination = block.owner = None  # for the copies of this context that outlive the block
+        _innermost.set(block.outer)
 
 
 @contextmanager

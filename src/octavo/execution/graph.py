@@ -1,10 +1,11 @@
 """Graphs: ops that are captured once and replayed with no Python between them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from typing import NamedTuple, Self
 
+from octavo.borrowed import BorrowedTensors
 from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.lock import LOCK
 from octavo.execution import dispatch
@@ -17,15 +18,29 @@ class _Captured(NamedTuple):
     names: list[str]
     whole: Op
     program: pool.Program
+    tensors: BorrowedTensors
 
 
-def _join(ops: list[Op]) -> _Captured:
+class _Capture(ExitStack):
+    """Records ops from when it is made until it is closed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        dispatch.refuse_in_capture("another capture")
+        self.recording = Recording()
+        self.tensors = self.enter_context(BorrowedTensors())
+        dispatch.enter(self.recording)
+        self.callback(dispatch.leave)
+
+
+def _join(capture: _Capture) -> _Captured:
+    ops = capture.recording.ops
     whole = join(REPLAY, ops)
     if whole.on_device:
         from octavo.gpu.launch import DeviceGraph
 
         whole = whole._replace(graph=DeviceGraph(whole.on_device))
-    return _Captured([op.name for op in ops], whole, pool.Program(whole.launches))
+    return _Captured([op.name for op in ops], whole, pool.Program(whole.launches), capture.tensors)
 
 
 @methods_untraced
@@ -38,24 +53,22 @@ class Graph:
     def __enter__(self) -> Self:
         if self._captured:
             raise ValueError("this Graph has been captured; use `with graph.update():` or a new Graph")
-        self._recording = self._begin()
+        self._capture = _Capture()
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
-        dispatch.leave()
+        self._capture.close()
         if not error_type:
-            self._captured = _join(self._recording.ops)
-        del self._recording
+            self._captured = _join(self._capture)
+        del self._capture
 
     @contextmanager
     def update(self) -> Iterator[None]:
         """Make the same calls again, with other arguments. If that fails, the graph stays as it was."""
-        names, recording = self._require_capture().names, self._begin()
-        try:
+        names = self._require_capture().names
+        with _Capture() as capture:
             yield
-        finally:
-            dispatch.leave()
-        updated = _join(recording.ops)
+        updated = _join(capture)
         for number, (old, new) in enumerate(zip_longest(names, updated.names, fillvalue="nothing"), 1):
             if old != new:
                 raise ValueError(f"an update must repeat the captured calls, but call {number} was {old} and is {new}")
@@ -63,7 +76,8 @@ class Graph:
 
     def replay(self) -> None:
         """Run the calls on their arrays as they are now. A failed check stops the replay before its op writes."""
-        _, whole, program = self._require_capture()
+        _, whole, program, tensors = self._require_capture()
+        tensors.check()
         if current := dispatch.destination():
             current.accept(whole)
             return
@@ -71,12 +85,6 @@ class Graph:
             backlog.wait()
         with LOCK:  # so that no other thread changes a step meanwhile
             whole.run(program)
-
-    @staticmethod
-    def _begin() -> Recording:
-        dispatch.refuse_in_capture("another capture")
-        dispatch.enter(recording := Recording())
-        return recording
 
     def _require_capture(self) -> _Captured:
         if not self._captured:

@@ -5,19 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from octavo.arguments import whole_number
+from octavo.models.settings import Settings
 
 Fields = Mapping[str, Any]  # of a config.json
 
 
-def _every_layer(fields: Fields, layer: int) -> bool:
+def _every_layer(fields: Settings, layer: int) -> bool:
     return True
 
 
-def _late_layers(fields: Fields, layer: int) -> bool:
+def _late_layers(fields: Settings, layer: int) -> bool:
     return layer >= whole_number(fields.get("max_window_layers"), "max_window_layers", 0)
 
 
-def _all_but_every_nth(fields: Fields, layer: int) -> bool:
+def _all_but_every_nth(fields: Settings, layer: int) -> bool:
     return (layer + 1) % whole_number(fields.get("sliding_window_pattern"), "sliding_window_pattern", 1) != 0
 
 
@@ -25,7 +26,7 @@ def _all_but_every_nth(fields: Fields, layer: int) -> bool:
 class Architecture:
     defaults: Fields = field(default_factory=dict)  # transformers' own, for fields that a file may leave out
     fixed: Fields = field(default_factory=dict)  # fields that the family ignores, and what it does instead
-    is_windowed: Callable[[Fields, int], bool] | None = None  # where `layer_types` does not say
+    is_windowed: Callable[[Settings, int], bool] | None = None  # where `layer_types` does not say
     has_experts: bool = False
     head_norms: bool = False  # of queries and keys
     multipliers: bool = False  # Granite's four

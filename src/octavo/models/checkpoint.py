@@ -1,5 +1,6 @@
 """A model's tensors, from safetensors files. Pickled checkpoints are never opened, since they can run code."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,17 @@ from safetensors import SafetensorError, safe_open
 from octavo.errors import ModelError
 from octavo.formats import Format, Quantised, named_format
 from octavo.ggml import dequantise, holds_blocks
+from octavo.models.config import Config
+from octavo.models.open_file import Extent, OpenFile
 from octavo.models.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ROUTER = "block_sparse_moe.router.layer"
+_IN_DECODER = "model.", "lm_head."  # other tensors belong to other heads, or to a vision tower
+# Unread tensors that change no logit: a vision tower, and frequencies that transformers also computes afresh.
+_IGNORED = re.compile(r"^model\.(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_ROUTERS = re.compile(r"(mlp|block_sparse_moe)\.(gate|router)(?=\.weight)")
 # After a layer's prefix: the gate and up weights together, and the down weights; or the three of each expert.
 _STACKED_EXPERTS = [
@@ -56,6 +64,13 @@ class Checkpoint:
     mixes_types = False  # on purpose, so that each matrix should keep its own
     whole_gains = False  # whether the one that Gemma adds to a norm's gains has been added already
 
+    def has(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def has_bias(self, name: str, in_config: bool) -> bool:
+        """Whether a layer adds the bias of this name. `in_config` is what the model's settings say."""
+        return in_config
+
     def matrix(self, name: str, *shape: int) -> Matrix:
         raise NotImplementedError
 
@@ -68,24 +83,67 @@ class Checkpoint:
 
     def finish(self) -> None:
         """Raise if a tensor that would change the arithmetic has not been asked for."""
+        raise NotImplementedError
+
+    def extents(self) -> dict[str, Extent]:
+        """Where each tensor that has been read lies, by its name."""
+        raise NotImplementedError
+
+
+def _shard_names(source: Source, named: str | None) -> list[str]:
+    if named is None:
+        # A repository whose index is on the disk needs no request to learn that it is sharded.
+        is_whole = source.is_on_disk(_WHOLE) or (not source.is_on_disk(_INDEX) and source.find(_WHOLE))
+        named = _WHOLE if is_whole else _INDEX
+    if not isinstance(named, str) or not named.endswith((".safetensors", ".safetensors.index.json")):
+        raise ModelError(f"transformers_weights of {source.name} is {named!r}, but Octavo reads only safetensors")
+    if named.endswith(".safetensors"):
+        return [named]
+    files = source.settings(named).get("weight_map")
+    if not isinstance(files, dict):
+        raise ModelError(f"{source.name} has neither {_WHOLE} nor a weight_map in {named}")
+    return list(dict.fromkeys(map(str, files.values())))
+
+
+def _extents_in(file: OpenFile) -> dict[str, Extent]:
+    """The library does not tell where a tensor lies, so this reads a header that the library has already checked."""
+    size = int.from_bytes(file.read(0, 8), "little")
+    header = json.loads(file.read(8, size))
+    header.pop("__metadata__", None)
+    spans = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: Extent(file, 8 + size + start, stop - start) for name, (start, stop) in spans.items()}
 
 
 class Safetensors(Checkpoint):
-    def __init__(self, source: Source) -> None:
-        self._name = source.name
-        shards = {_WHOLE: None} if source.find(_WHOLE) else self._shards(source)
-        self._files: dict[str, tuple[Path, str]] = {}  # with the name that it has there
-        for path in map(source.path, shards):
+    def __init__(self, source: Source, config: Config, named: str | None) -> None:
+        """`named` is the file of weights, or their index, if config.json names one."""
+        self._name, self._layers = source.name, config.layers
+        self._shards = {path: OpenFile(path) for path in map(source.path, _shard_names(source, named))}
+        self._files: dict[str, tuple[Path, str]] = {}  # with the name that the tensor has there
+        self._read: set[str] = set()
+        for path in self._shards:
             with _opened(path) as file:
                 for own in list(file.keys()):
-                    self._files[_OTHER_ROUTERS.sub(ROUTER, own.replace("language_model.", ""))] = path, own
+                    name = _OTHER_ROUTERS.sub(ROUTER, own.replace("language_model.", ""))
+                    if name in self._files:
+                        raise ModelError(f"{self._name} has the tensor {name} twice")
+                    self._files[name] = path, own
+        if config.tied_embeddings and EMBEDDINGS not in self._files and HEAD in self._files:
+            self._files[EMBEDDINGS] = self._files.pop(HEAD)  # a tied pair may be saved under either name
 
-    @staticmethod
-    def _shards(source: Source) -> dict[str, None]:
-        files = source.settings(_INDEX).get("weight_map")
-        if not isinstance(files, dict):
-            raise ModelError(f"{source.name} has neither {_WHOLE} nor a weight_map in {_INDEX}")
-        return dict.fromkeys(map(str, files.values()))
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def finish(self) -> None:
+        for name in sorted(self._files.keys() - self._read):
+            layer = _LAYER.match(name)
+            is_cut_off = layer and int(layer[1]) >= self._layers  # by a num_hidden_layers that is less than the file's
+            if name.startswith(_IN_DECODER) and not is_cut_off and not _IGNORED.search(name):
+                raise ModelError(f"cannot run {self._name}: its config.json gives no use for its tensor {name}")
+
+    def extents(self) -> dict[str, Extent]:
+        by_shard = {path: _extents_in(file) for path, file in self._shards.items()}
+        return {name: by_shard[path][own] for name, (path, own) in self._files.items() if name in self._read}
 
     def experts(self, layer: int, count: int, inner: int, hidden: int) -> list[Matrix]:
         prefix = f"model.layers.{layer}."
@@ -103,6 +161,7 @@ class Safetensors(Checkpoint):
     def matrix(self, name: str, *shape: int) -> Matrix:
         if name not in self._files:
             raise ModelError(f"{self._name} has no tensor {name}")
+        self._read.add(name)
         # Opened afresh each time, as the pages of a mapping that stayed open would count as a second copy.
         path, name = self._files[name]
         with _opened(path) as file:

@@ -10,6 +10,7 @@ import numpy as np
 
 from octavo.errors import ModelError
 from octavo.formats import GGML_TYPES, Format, Quantised
+from octavo.models.open_file import Extent, OpenFile
 
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's id
 _STRING, _ARRAY = 8, 9
@@ -77,6 +78,7 @@ class _Header:
 class GgufFile:
     def __init__(self, path: Path, name: str) -> None:
         self._path, self.name = path, name
+        self._open_file = OpenFile(path)
         try:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
                 self._read_header(_Header(contents), len(contents))
@@ -93,6 +95,8 @@ class GgufFile:
             raise ValueError(f"it is GGUF version {version:,}, but Octavo reads little-endian versions 2 and 3")
         self.settings: dict[str, Any] = {header.strings(1)[0]: header.value() for _ in range(settings)}
         self.entries = {(name := header.strings(1)[0]): header.entry(name) for _ in range(tensors)}
+        if len(self.settings) < settings or len(self.entries) < tensors:
+            raise ValueError("it names a key or a tensor twice")
         if self.settings.get("split.count", 1) not in (0, 1):
             raise ValueError("it is one part of a split model; join the parts with llama-gguf-split --merge")
         alignment = self.settings.get("general.alignment", 32)
@@ -102,6 +106,10 @@ class GgufFile:
         for name, entry in self.entries.items():
             if self._data + entry.offset + entry.nbytes > size:
                 raise ValueError(f"it ends before {name} does, so it is truncated or corrupt")
+
+    def extent(self, name: str) -> Extent:
+        entry = self.entries[name]
+        return Extent(self._open_file, self._data + entry.offset, entry.nbytes)
 
     def read(self, name: str) -> np.ndarray:
         """Numbers, or rows of blocks. They are read and not mapped, so they take no memory once they are packed."""

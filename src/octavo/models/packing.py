@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo.formats import F16, FLOATS, QUANTISED, Format, Quantised, named_format
 from octavo.ggml import QUANTISABLE
-from octavo.models.checkpoint import ROUTER, Checkpoint, Matrix
+from octavo.models.checkpoint import EMBEDDINGS, HEAD, ROUTER, Checkpoint, Matrix
 from octavo.models.config import Config
 from octavo.models.decoder import Decoder, Layer, Vocabulary
 from octavo.ops.experts import MoE
@@ -60,8 +60,9 @@ def _layer(config: Config, checkpoint: Checkpoint, number: int, stored: Format |
     def weight(name: str, *shape: int) -> Matrix:
         return checkpoint.matrix(f"{prefix}.{name}.weight", *shape).held_as(stored)
 
-    def bias(name: str, size: int, present: bool) -> np.ndarray:
-        return checkpoint.vector(f"{prefix}.{name}.bias", size) if present else np.zeros(size)
+    def bias(part: str, size: int, in_config: bool) -> np.ndarray:
+        name = f"{prefix}.{part}.bias"
+        return checkpoint.vector(name, size) if checkpoint.has_bias(name, in_config) else np.zeros(size)
 
     norms: dict[str, Any] = {
         role: _gains(config, checkpoint, f"{prefix}.{name}", config.head_dim if "self_attn" in name else hidden)
@@ -85,16 +86,29 @@ def _layer(config: Config, checkpoint: Checkpoint, number: int, stored: Format |
     return Layer(config, number, qkv, output, mlp, router, **norms, interleaved=checkpoint.interleaved_rope)
 
 
+def _vocabulary(config: Config, checkpoint: Checkpoint, stored: Format | None) -> Vocabulary:
+    """As in transformers, a stored head that differs from the embeddings is used even if the config ties them."""
+    shape = config.vocabulary, config.hidden
+    table = checkpoint.matrix(EMBEDDINGS, *shape)
+    embeddings = _linear(table.held_as(table_format(stored)))
+    if config.tied_embeddings and not checkpoint.has(HEAD):
+        return Vocabulary(config, embeddings, embeddings)
+    tied_to = table.array.view(np.uint8) if config.tied_embeddings else None
+    del table
+    table = checkpoint.matrix(HEAD, *shape)
+    if tied_to is not None and all(map(np.array_equal, tied_to, table.array.view(np.uint8))):
+        return Vocabulary(config, embeddings, embeddings)
+    if not checkpoint.mixes_types:
+        stored = stored or embeddings.weights.format
+    return Vocabulary(config, embeddings, _linear(table.held_as(table_format(stored))))
+
+
 def pack_model(config: Config, checkpoint: Checkpoint, stored: Format | None) -> tuple[Decoder, Vocabulary]:
     """`stored` is the type to hold the matrices in; by default, the checkpoint's."""
-
-    def table(name: str) -> Linear:
-        return _linear(checkpoint.matrix(name, config.vocabulary, config.hidden).held_as(table_format(stored)))
-
     # The largest tensors first, so that their passing copies never add to the peak of memory.
-    embeddings = table("model.embed_tokens.weight")
-    stored = stored or (None if checkpoint.mixes_types else embeddings.weights.format)
-    vocabulary = Vocabulary(config, embeddings, embeddings if config.tied_embeddings else table("lm_head.weight"))
+    vocabulary = _vocabulary(config, checkpoint, stored)
+    if not checkpoint.mixes_types:
+        stored = stored or vocabulary.embeddings.weights.format
     layers = [_layer(config, checkpoint, number, stored) for number in range(config.layers)]
     norm = _gains(config, checkpoint, "model.norm", config.hidden) / config.logit_divisor
     checkpoint.finish()

@@ -6,6 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import ModelError
+from octavo.interrupts import import_whole
+
+
+def _hub() -> Any:
+    import_whole("huggingface_hub.file_download")  # the package loads its parts only as they are used
+    return import_whole("huggingface_hub")
 
 
 def _refusal(what: str, error: Exception) -> ModelError:
@@ -25,8 +31,7 @@ def find_gguf(model: str | os.PathLike) -> Path | None:
         return None
     if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.count("/") < 2:
         raise ModelError(f"there is no file {name}; one on the hub is named as owner/repository/file.gguf")
-    import huggingface_hub as hub  # slow to import
-
+    hub = _hub()
     owner, repository, file = name.split("/", 2)
     try:
         return Path(hub.hf_hub_download(f"{owner}/{repository}", file))
@@ -40,24 +45,35 @@ class Source:
     def __init__(self, model: str | os.PathLike) -> None:
         self.name = os.fspath(model)
         folder = os.path.expanduser(self.name)
-        self._folder = Path(folder) if os.path.isdir(folder) else None
+        self._folder = Path(folder).absolute() if os.path.isdir(folder) else None
         self._commit: str | None = None
         if not self._folder and (not isinstance(model, str) or self.name.startswith((".", "/", "~"))):
             raise ModelError(f"there is no folder {self.name}")
         # The other files come from the same commit, which also spares a request for each one that is cached.
-        self._commit = self.path("config.json").parent.name
+        self._on_disk = self.path("config.json").parent
+        self._commit = self._on_disk.name
+
+    @property
+    def is_folder(self) -> bool:
+        return self._folder is not None
+
+    def is_on_disk(self, file: str) -> bool:
+        """Whether the file can be read without a request."""
+        return os.path.isfile(self._on_disk / file)
 
     def find(self, file: str) -> Path | None:
+        """The file, or None if the model is known not to have it. Failing to find out is an error."""
         if Path(file).name != file:
             raise ModelError(f"{self.name} names a file outside its folder: {file!r}")
-        if self._folder:
-            return self._folder / file if os.path.isfile(self._folder / file) else None
-        return self._download(file)
+        if not self._folder:
+            return self._download(file)
+        # A link that leads nowhere is a file that has been lost, and reading it will say so.
+        return self._folder / file if os.path.lexists(self._folder / file) else None
 
     def path(self, file: str) -> Path:
         if found := self.find(file):
             return found
-        raise ModelError(f"{self.name} has no {file}" + ("" if self._folder else ", or it cannot be downloaded"))
+        raise ModelError(f"{self.name} has no {file}")
 
     def text(self, file: str) -> str:
         try:
@@ -76,13 +92,24 @@ class Source:
         return contents
 
     def _download(self, file: str) -> Path | None:
-        import huggingface_hub as hub  # slow to import
-
+        hub = _hub()
         if self._commit and (known := hub.try_to_load_from_cache(self.name, file, revision=self._commit)):
             return Path(known) if isinstance(known, str) else None
+        if self._commit and self._is_unlisted(hub, file):
+            return None
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
         except Exception as error:  # the hub, its HTTP client and the disk each have errors of their own
-            if self._commit and isinstance(error, hub.errors.EntryNotFoundError):
+            if self._commit and isinstance(error, hub.errors.RemoteEntryNotFoundError):  # a 404
                 return None
             raise _refusal(f"{self.name!r} is not a folder, and the hub did not give its {file}", error) from error
+
+    def _is_unlisted(self, hub: Any, file: str) -> bool:
+        """Downloading a whole repository leaves a list of its files, which shows offline that it has no others."""
+        if not hasattr(hub, "get_cached_repo_tree"):  # older releases keep no such list
+            return False
+        try:
+            listing = hub.get_cached_repo_tree(self.name, revision=self._commit)
+        except hub.errors.CachedRepoTreeNotFoundError:
+            return False
+        return all(entry.path != file for entry in listing)

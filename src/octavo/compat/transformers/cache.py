@@ -10,6 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 import octavo
 from octavo.arrays import like
+from octavo.compat.transformers.stand_ins import CacheCopy
 from octavo.tracing import untraced
 
 _SPARE_TOKENS = 256  # of each sequence, beyond twice its length
@@ -53,11 +54,11 @@ class OctavoLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self._stacked(0) if self.is_initialized else None
+        return CacheCopy.of(self._stacked(0)) if self.is_initialized else None
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self._stacked(1) if self.is_initialized else None
+        return CacheCopy.of(self._stacked(1)) if self.is_initialized else None
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0

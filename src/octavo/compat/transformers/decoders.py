@@ -9,10 +9,10 @@ from transformers import DynamicCache
 import octavo
 from octavo.compat.transformers.cache import PagedLayer, Paging
 from octavo.compat.transformers.modules import layer_of
-from octavo.compat.transformers.rows import RowsLayer, Shared
+from octavo.compat.transformers.rows import RowsLayer, Shared, check_layers_agree
 from octavo.compat.transformers.stand_ins import Swapper
 from octavo.compat.transformers.stepping import Stepper
-from octavo.compat.transformers.watch import Replacement
+from octavo.compat.transformers.watch import Replacement, is_as_configured
 from octavo.errors import ModelError
 from octavo.models.config import Config, parse_config
 from octavo.models.decoder import Decoder, Layer
@@ -54,22 +54,26 @@ class _DecoderReplacement(Replacement):
     def stock(self, *arguments: Any, **keywords: Any) -> Any:
         for cache in *arguments, *keywords.values():
             if type(cache) is DynamicCache and cache.layers and isinstance(cache.layers[0], RowsLayer):
+                check_layers_agree(cache.layers, len(cache.layers))
                 layers = [PagedLayer(self.paging) for _ in cache.layers]
                 for new, old in zip(layers, cache.layers if cache.get_seq_length() else (), strict=False):
-                    new.update(old.keys, old.values)
+                    new.update(old.keys.read(), old.values.read())
                 cache.layers = layers
         return super().stock(*arguments, **keywords)
 
 
-def replace_decoder(model: Any, swapper: Swapper, paging: Paging, undo: ExitStack) -> None:
-    """If it is of an architecture that Octavo's decoder runs, and nobody has put in modules of their own."""
+def replace_decoder(model: Any, swapper: Swapper, paging: Paging, capacity: int | None, undo: ExitStack) -> bool:
+    """If it is of an architecture that Octavo's decoder runs, and nobody has changed it. It returns whether it did."""
     module = model.get_decoder()
     try:
-        config = parse_config("", module.config.to_dict(), {})
+        config = parse_config("", module.config.to_dict())
     except ModelError:
-        return
-    own = all(type(part).__module__.startswith(("transformers.", "torch.nn.")) for part in module.modules())
-    own &= all(layer_of(part) for part in module.modules() if "forward" in vars(part))
-    if own and hasattr(module, "layers") and (decoder := _decoder(module, config, swapper)):
-        shared = Shared(decoder, paging.dtype or model.dtype, paging.sparse)
-        _DecoderReplacement(module, Stepper(module, shared), undo).paging = paging
+        return False
+    is_served = all(layer_of(part) for part in module.modules() if "forward" in vars(part))
+    if not (is_served and hasattr(module, "layers") and is_as_configured(module)):
+        return False
+    if not (decoder := _decoder(module, config, swapper)):
+        return False
+    shared = Shared(decoder, paging.dtype or model.dtype, paging.sparse, capacity)
+    _DecoderReplacement(module, Stepper(module, shared), undo, config.fields_read).paging = paging
+    return True

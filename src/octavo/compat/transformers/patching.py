@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
+from octavo.arguments import whole_number
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.compat.transformers.attention import attend, make_mask
 from octavo.compat.transformers.cache import Paging
@@ -20,6 +21,7 @@ from octavo.formats import Format
 from octavo.models.packing import weights_format
 
 _NAME = "octavo"
+_LEAST_CAPACITY = 128  # a page for each of the two rows that `_try` runs
 
 
 def _try(model: PreTrainedModel) -> None:
@@ -31,7 +33,9 @@ def _try(model: PreTrainedModel) -> None:
             model(padding[:, start:stop], attention_mask=padding[:, :stop], use_cache=True, **{keyword: cache})
 
 
-def _switch(model: PreTrainedModel, stored: Format | None, kv: Any, sparse: Sparse | None, undo: ExitStack) -> None:
+def _switch(
+    model: PreTrainedModel, stored: Format | None, kv: Any, sparse: Sparse | None, capacity: int | None, undo: ExitStack
+) -> None:
     paging = Paging(kv)
     undo.callback(model.set_attn_implementation, model.config._attn_implementation)
     model.set_attn_implementation(_NAME)
@@ -44,17 +48,25 @@ def _switch(model: PreTrainedModel, stored: Format | None, kv: Any, sparse: Spar
         paging.enabled = False  # some models compute with their keys after caching them
         _try(model)
     paging.sparse = sparse
+    is_one_step = False
     if host_device() == CPU and all(parameter.is_cpu for parameter in model.parameters()):
         swapper = Swapper(model, undo)
         Packer(swapper, stored, undo).pack(model)
-        replace_decoder(model, swapper, paging, undo)
+        is_one_step = replace_decoder(model, swapper, paging, capacity, undo)
     elif stored:
         raise ValueError("weights= needs the whole model to be on the CPU")
+    if capacity and not is_one_step:
+        raise ValueError("capacity= is for a decoder that runs as one step; this one's cache grows as it is needed")
     _try(model)
 
 
 def patch(
-    model: PreTrainedModel, *, weights: Any = None, kv: Any = None, sparse: Sparse | None = None
+    model: PreTrainedModel,
+    *,
+    weights: Any = None,
+    kv: Any = None,
+    sparse: Sparse | None = None,
+    capacity: int | None = None,
 ) -> PreTrainedModel:
     """Make a decoder run on Octavo, and return it. The other arguments are those of `LLM`.
 
@@ -64,6 +76,7 @@ def patch(
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
     name, stored = type(model).__name__, weights_format(weights)
     sparse = None if sparse is None else replace(checked_sparse(sparse), max_queries=1)
+    capacity = None if capacity is None else whole_number(capacity, "capacity", _LEAST_CAPACITY)
     if model.config._attn_implementation == _NAME:
         raise ModelError(f"this {name} has been patched already")
     if model.training:
@@ -74,7 +87,7 @@ def patch(
     AttentionMaskInterface.register(_NAME, make_mask)  # or else padding would be attended to
     with ExitStack() as undo, torch.inference_mode(False):
         try:
-            _switch(model, stored, kv, sparse, undo)
+            _switch(model, stored, kv, sparse, capacity, undo)
         except Exception as error:
             raise ModelError(f"Octavo cannot serve this {name}: {error}") from error
         undo.pop_all()

@@ -1,6 +1,7 @@
 """transformers' cache, for a decoder that runs as one step: a batch's rows, as sequences of one KVCache."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator
 from itertools import pairwise
@@ -11,12 +12,15 @@ import torch
 
 import octavo
 from octavo.arrays import like
+from octavo.cache.capacity import capacity_that_fits
+from octavo.cache.kv_cache import page_format
 from octavo.compat.transformers.cache import OctavoLayer
 from octavo.cpu.runtime.lock import LOCK
 from octavo.engine.held import Abandoned, Held
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import STEP_TOKENS
 from octavo.execution.dispatch import eagerly
+from octavo.interrupts import deferred
 from octavo.models.decoder import Decoder
 
 _MOST_TOKENS = 1 << 24
@@ -26,11 +30,14 @@ _REWIND = 512  # tokens that can always be cropped, as assisted decoding does
 class Shared:
     """What every copy of the model uses."""
 
-    def __init__(self, decoder: Decoder, dtype: Any, sparse: octavo.Sparse | None) -> None:
-        config, memory = decoder.config, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        # Capacity costs only address space, so it is more than the memory could hold.
-        capacity = min(2 * memory // (config.layers * config.kv_heads * config.head_dim), _MOST_TOKENS)
+    def __init__(self, decoder: Decoder, dtype: Any, sparse: octavo.Sparse | None, capacity: int | None) -> None:
+        config = decoder.config
         shape = config.layers, config.kv_heads, config.head_dim
+        if capacity is None:
+            # Capacity costs only address space, so it is more than the memory could hold.
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            wanted = min(2 * memory // math.prod(shape), _MOST_TOKENS)
+            capacity = capacity_that_fits(wanted, math.prod(shape), page_format(dtype))
         cache = octavo.KVCache(*shape, capacity, dtype, window=config.windows, rewind=_REWIND)
         self.runner, self.abandoned = Runner(decoder, None, cache, sparse), Abandoned(cache)
 
@@ -65,7 +72,8 @@ class Rows:
 
     def __init__(self, shared: Shared, batch: int, dtype: torch.dtype) -> None:
         self.shared, self.cache, self._dtype = shared, shared.runner.cache, dtype
-        self.held = [Held(self.cache.new_sequence(), shared.abandoned) for _ in range(batch)]
+        with deferred:
+            self.held = [shared.abandoned.hold(self.cache.new_sequence()) for _ in range(batch)]
         self.length, self.padding = 0, np.zeros(batch, np.int64)
 
     def extend(self, embedded: np.ndarray, positions: np.ndarray, starts: list[int]) -> np.ndarray:
@@ -100,7 +108,7 @@ class Rows:
             hidden[where] = runner.forward(sequences, counts, inputs, [*range(len(inputs))], positions[where], ending)
 
     def fork(self, row: int) -> Held:
-        return Held(self.cache.fork(self.held[row].sequence), self.shared.abandoned)
+        return self.shared.abandoned.hold_fork(self.held[row].sequence)
 
     def select(self, rows: list[int]) -> None:
         """Rows that are chosen twice share their pages."""
@@ -134,7 +142,8 @@ class RowsLayer(OctavoLayer):
     """One layer's view of `Rows`. transformers asks each layer to crop or reorder, and the first does it for all."""
 
     def __init__(self, rows: Rows, number: int) -> None:
-        self.rows, self._number = rows, number
+        self.rows, self.number = rows, number
+        self.edits = 0  # how often it has been cropped or reordered, on which all the layers must agree
 
     @property
     def batch_size(self) -> int:
@@ -149,15 +158,27 @@ class RowsLayer(OctavoLayer):
     lazy_initialization = update
 
     def reset(self) -> None:
-        self.rows.truncate(0)
+        self._truncate(0)
 
     def _truncate(self, length: int) -> None:
-        if not self._number:
+        self.edits += 1
+        if not self.number:
             self.rows.truncate(length)
 
     def _select(self, rows: list[int]) -> None:
-        if not self._number:
+        self.edits += 1
+        if not self.number:
             self.rows.select(rows)
 
     def _stacked(self, part: int) -> torch.Tensor:
-        return self.rows.stacked(self._number, part)
+        return self.rows.stacked(self.number, part)
+
+
+def check_layers_agree(layers: list[Any], count: int) -> None:
+    """One layer alone cannot be replaced, removed, cropped or reordered, as the first acts for all of them."""
+    if not any(isinstance(layer, RowsLayer) for layer in layers):
+        return
+    states = [(layer.rows, layer.number, layer.edits) if isinstance(layer, RowsLayer) else None for layer in layers]
+    first = states[0]
+    if not first or states != [(first[0], number, first[2]) for number in range(count)]:
+        raise ValueError("some layers of this cache were changed and others not, but a patched model holds them as one")

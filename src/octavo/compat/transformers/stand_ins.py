@@ -1,4 +1,4 @@
-"""Tensors that take the place of weights which Octavo holds, so that the model still has their shapes and types."""
+"""Tensors that take the place of weights, keys and values which Octavo holds, with their shapes and types."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -6,6 +6,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -22,17 +23,21 @@ class StandIn(torch.Tensor):
     rows: ReadRows | None
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, model: torch.Tensor, read: Read, rows: ReadRows | None = None) -> Self:
-        self = torch.Tensor._make_wrapper_subclass(cls, model.shape, dtype=model.dtype, device="cpu")
+    def __new__(cls, model: torch.Tensor, read: Read, rows: ReadRows | None = None, device: Any = "cpu") -> Self:
+        self = torch.Tensor._make_wrapper_subclass(cls, model.shape, dtype=model.dtype, device=device)
         self.read, self.rows = read, rows
         return self
+
+    @staticmethod
+    def refuse_change() -> NoReturn:
+        refuse_change()
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" and value is not self:
-            refuse_change()
+            self.refuse_change()
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
@@ -41,27 +46,59 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, arguments: tuple = (), keywords: dict | None = None) -> Any:
         def result(read: Callable[[StandIn], torch.Tensor] = lambda each: each.read()) -> Any:
-            plain, named = tree_map_only(cls, read, (arguments, keywords or {}))
+            plain, named = tree_map_only(StandIn, read, (arguments, keywords or {}))
             return op(*plain, **named)
 
         given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | (keywords or {})
         written = [
             given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
         ]
-        if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
-            refuse_change()
+        for leaf in tree_leaves(written):
+            if isinstance(leaf, StandIn):
+                leaf.refuse_change()
         first = arguments[0]
         if op is torch.ops.aten.detach.default:
-            return cls(first, first.read, first.rows)
+            return cls(first, first.read, first.rows, first.device)
         if op is torch.ops.aten.embedding.default and isinstance(first, cls) and first.rows:
             return first.rows(arguments[1])
         if not op.is_view:
             return result()
         # A view stands in too, or a change to it would be lost without a word.
         shaped = result(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        view = partial(cls, device=first.device)
         if torch.is_tensor(shaped):
-            return cls(shaped, lambda: result().contiguous())
-        return [cls(part, partial(lambda at: result()[at].contiguous(), at)) for at, part in enumerate(shaped)]
+            return view(shaped, lambda: result().contiguous())
+        return [view(part, partial(lambda at: result()[at].contiguous(), at)) for at, part in enumerate(shaped)]
+
+
+class CacheCopy(StandIn):
+    """A copy of a cache's keys or values. It is read-only, since a change to it would never reach the cache."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        numbers = tensor.contiguous()
+        return cls(numbers, lambda: numbers, device=numbers.device)
+
+    @staticmethod
+    def refuse_change() -> NoReturn:
+        raise OctavoError("a patched model's cached keys and values cannot be changed; clone() them to get a copy")
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        array = self.read().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return self.read().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.read())
 
 
 def refuse_change(*_: Any) -> NoReturn:

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 from octavo.arrays import as_numpy
 from octavo.compat.transformers.attention import Causal, without_backward
-from octavo.compat.transformers.rows import Rows, RowsLayer, Shared
+from octavo.compat.transformers.rows import Rows, RowsLayer, Shared, check_layers_agree
 
 _EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 
@@ -56,6 +56,7 @@ class Stepper:
             return cache is None
         if not cache.get_seq_length():
             return True
+        check_layers_agree(cache.layers, self._config.layers)
         return isinstance(cache.layers[0], RowsLayer) and cache.layers[0].rows.shared is self._shared
 
     def _positions(self, given: Any, starts: np.ndarray, earlier: int, tokens: int) -> np.ndarray | None:

@@ -86,7 +86,7 @@ class Kernel:
         """Where this variant's machine code is, for the active target."""
         variant = host.active_target().name, constants
         if variant not in self._addresses:
-            with LOCK:
+            with LOCK, deferred:  # Numba and LLVM cannot recover from an exception at just any point
                 stop_if_retired()
                 if variant not in self._addresses:
                     self._addresses[variant] = self._load(host.active_target(), constants)
@@ -99,7 +99,8 @@ class Kernel:
         return llvm.assembly(self._compile(target, constants), target)
 
     def _compile(self, target: Target, constants: tuple[Hashable, ...]) -> Any:
-        from octavo.cpu.simd import bridge
+        with deferred.firmly():
+            from octavo.cpu.simd import bridge
 
         return bridge.compile_kernel(self._native, constants, target)
 

@@ -2,10 +2,30 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from octavo.interrupts import deferred
 
 LOCK = threading.RLock()  # for caches' bookkeeping and the compiler
 RUNNING = threading.RLock()  # for the pool and the workspace; each call uses every thread, so callers take turns
 RETIRED: set[object] = set()  # threads that may compile and run nothing more, as the interpreter is exiting
+
+
+@contextmanager
+def lock_if_idle() -> Iterator[bool]:
+    """Take `LOCK` only if that needs no wait and this thread is not inside Octavo already. It yields whether it did.
+
+    This is for `close` methods, which the garbage collector or a signal's handler may call in the midst of any op.
+    """
+    is_inside = LOCK._is_owned() or RUNNING._is_owned()  # type: ignore[attr-defined]  # as `Condition` asks
+    with deferred:
+        is_locked = not is_inside and LOCK.acquire(blocking=False)
+        try:
+            yield is_locked
+        finally:
+            if is_locked:
+                LOCK.release()
 
 
 def stop_if_retired() -> None:

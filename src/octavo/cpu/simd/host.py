@@ -6,13 +6,15 @@ from functools import cache
 from octavo.cpu.simd.arm import NEON, NEON_DOT
 from octavo.cpu.simd.target import GENERIC, Target
 from octavo.cpu.simd.x86 import AVX2, AVX512_BASE, AVX512_BF16, AVX512_VNNI
+from octavo.interrupts import deferred
 
 TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512_BASE, AVX2, NEON_DOT, NEON, GENERIC)  # the fastest first
 
 
 @cache
 def runnable_targets() -> tuple[Target, ...]:
-    from octavo.cpu.simd import llvm
+    with deferred.firmly():
+        from octavo.cpu.simd import llvm
 
     architecture, features = llvm.host_architecture(), llvm.host_features()
     return tuple(t for t in TARGETS if t.architecture in ("", architecture) and features.issuperset(t.features))
