@@ -6,6 +6,7 @@ import sys
 
 import engine
 import gguf_models
+import guards
 import long_context
 import models
 import operators
@@ -35,7 +36,7 @@ SECTIONS = {
         *(pages.layouts, pages.adapters, pages.biased, pages.writes),
         *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
         *(engine.short_contexts, engine.long_contexts, engine.patched, models.start, models.memory),
-        *(sharding.sharded, sharding.projection, scaling.scaling),
+        *(sharding.sharded, sharding.projection, scaling.scaling, guards.guards),
         *(sweep.sweep_attention, sweep.sweep_layers, sweep.sweep_rows, engine.sweep_models),
         *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
     )

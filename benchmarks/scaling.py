@@ -12,6 +12,7 @@ from programs import MEGABYTE, output
 
 import octavo
 from octavo.cli.answering import DEFAULT_MODEL
+from octavo.models.spelling import TextStream
 
 _CHUNK = 512
 _TOKENS = np.random.default_rng(0).standard_normal((_CHUNK, 8, 64), np.float32)
@@ -40,6 +41,21 @@ def _forks(count: int) -> None:
         octavo.attention(rows, cache, 0, step)
     for sequence in sequences:
         cache.free(sequence)
+
+
+def _forks_of_a_step(count: int) -> None:
+    cache = octavo.KVCache(1, 1, 8, 64 * count)
+    sequences, rows = [cache.new_sequence() for _ in range(count)], np.zeros((count, 1, 8), np.float32)
+    cache.write(0, rows, rows, cache.extend(sequences, [1] * count))
+    for sequence in sequences:
+        cache.fork(sequence)
+
+
+def _broken_characters(count: int) -> None:
+    tokenizer = _llm().tokenizer
+    stream, half_a_character = TextStream(tokenizer.spelling, [100]), tokenizer.encode("\U000f0000")[:1]
+    for _ in range(count):
+        stream.add(half_a_character, last=False)
 
 
 def _saving(tokens: int) -> None:
@@ -74,6 +90,8 @@ _JOBS: dict[str, tuple[Callable[[int], None], int]] = {
     "Filling a sequence, and decoding": (_decode, 102_400),
     "The same, int8 and sparse": (partial(_decode, dtype="int8", sparse=octavo.Sparse()), 102_400),
     "Forks that decode together": (_forks, 1000),
+    "Forks of each sequence of a step": (_forks_of_a_step, 8000),
+    "Tokens that spell no character": (_broken_characters, 80_000),
     "Saving and loading, in tokens": (_saving, 51_200),
     "MoE, in tokens": (_experts, 20_000),
     "A graph's calls": (partial(_queued, octavo.Graph), 10_000),
@@ -82,17 +100,22 @@ _JOBS: dict[str, tuple[Callable[[int], None], int]] = {
 }
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+def seconds_and_megabytes(job: Callable[[], object]) -> tuple[float, float]:
+    """How long it takes, and what it adds to the peak of memory."""
+
+    def resident(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = resident("VmRSS"), time.perf_counter()
+    job()
+    return time.perf_counter() - start, (resident("VmHWM") - before) / MEGABYTE
 
 
 def _measure(name: str, size: int) -> None:
     job, usual = _JOBS[name]
     job(usual // 10)  # loads the kernels
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = _resident("VmRSS"), time.perf_counter()
-    job(size)
-    print(time.perf_counter() - start, (_resident("VmHWM") - before) / MEGABYTE)
+    print(*seconds_and_megabytes(partial(job, size)))
 
 
 def scaling() -> Iterator[dict]:

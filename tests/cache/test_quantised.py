@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.batches import Batch, scrambled_cache
-from support.numbers import assert_close, assert_same_bits, error, normal
+from support.numbers import assert_close, assert_same_bits, assert_same_state, error, normal
 
 import octavo
 from octavo import reference
@@ -42,8 +42,10 @@ def test_attention_is_that_of_what_reading_gives(target, dtype, dim, value_dim, 
     q, options = batch.queries(4, q_dtype, scale=2), {"window": 530, "sinks": normal(4)}
     exact = batch.expected(q, **options)[0]
     batch.keys, batch.values = zip(*(batch.cache.read(1, sequence) for sequence in batch.sequences), strict=True)
-    for actual, expected in zip(batch.attend(q, **options), batch.expected(q, **options), strict=True):
-        assert_close(actual, expected, "bf16" if q_dtype == "bf16" or dtype == "int4" else "f16")
+    precision = "bf16" if (dtype, q_dtype) == ("int8", "bf16") else dtype
+    # The queries are rounded to eight bits against int4 keys, and `read` rounds the expected keys to f16.
+    lse_bound = 0.04 if dtype == "int4" else 0.006
+    assert_same_state(batch.attend(q, **options), batch.expected(q, **options), precision, lse_bound)
     assert error(batch.attend(q, **options)[0], exact) < 4 / LEVELS[dtype] * exact.std()
 
 
@@ -165,15 +167,14 @@ def test_keys_and_values_may_differ(pair):
     read = batch.cache.read(1, batch.sequences[0])
     for stored, actual, exact in zip(pair, read, (k, v), strict=True):
         assert error(actual, exact) <= 2 / LEVELS.get(stored, np.inf)
-    assert_close(batch.attend(q)[0], reference.attention(q, *read)[0], "bf16")
+    assert_close(batch.attend(q)[0], reference.attention(q, *read)[0], "int4" if "int4" in pair else "bf16")
 
 
 def test_the_largest_sums_do_not_overflow(target, dtype):
     k = np.ones((64, 1, 1024), np.float32)
     k[1:] = -1
     batch, q = batch_of(dtype, [k], [k], [1]), np.float32([[[1], [-1]]]).repeat(1024, 2)
-    for actual, expected in zip(batch.attend(q), batch.expected(q), strict=True):
-        assert_close(actual, expected, "bf16")
+    assert_same_state(batch.attend(q), batch.expected(q), "bf16", lse_bound=0.08)  # 32 times a rounded step
 
 
 def test_bits_do_not_depend_on_threads_or_batch_mates(dtype, use_threads):

@@ -98,10 +98,11 @@ def test_assisted_decoding():
 
 @pytest.mark.every_device
 def test_an_int8_cache():
-    model, ids = stock().half(), torch.randint(1, 99, (1, 70))
+    """This model's sharp attention gives one prompt an error of anything from 2 to 8%, so it takes several."""
+    model, ids = stock().half(), torch.randint(1, 99, (4, 70))
     expected = model(ids).logits[:, -1].detach()
     actual = patch(model, kv="int8").generate(ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
-    assert 0 < (actual.logits[0] - expected).norm() < 0.12 * expected.norm()
+    assert 0 < (actual.logits[0] - expected).norm() < 0.07 * expected.norm()
 
 
 def test_a_copied_cache_continues_by_itself_and_shows_its_keys():

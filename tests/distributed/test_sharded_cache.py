@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.gpu import DEVICE
-from support.numbers import assert_close, assert_same_bits, error, normal, tensor
+from support.numbers import assert_close, assert_same_bits, assert_same_state, error, normal, tensor
 from support.ranks import results_on_ranks
 from support.sessions import DIM, HEADS, KV_HEADS, append, attend, new_cache, session
 
@@ -140,8 +140,7 @@ def test_sparse_decode_finds_a_needle_with_the_whole_budget_shared_out():
     chosen = np.hstack([even, odd])
     assert chosen.shape == (KV_HEADS, 12) and all({0, 2000 // 64, 63} <= set(pages) for pages in chosen.tolist())
     mask = (np.arange(4096)[:, None] // 64 == chosen[:, None]).any(-1).repeat(2, 0)[None]
-    for actual, expected in zip((out, lse), reference.attention(q, k, v, mask=mask, alibi_slopes=slopes), strict=True):
-        assert_close(actual, expected)
+    assert_same_state((out, lse), reference.attention(q, k, v, mask=mask, alibi_slopes=slopes))
 
 
 @pytest.mark.parametrize("name", ["f16, small pages", "int8", "MLA", "a window in one layer"])

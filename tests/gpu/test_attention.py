@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.batches import Batch
 from support.gpu import DEVICE, HAS_GPU, needs_gpu, on_device, unseen
-from support.numbers import DTYPES, assert_close, error, guarded, normal
+from support.numbers import DTYPES, assert_close, assert_same_state, error, guarded, normal
 from support.plain_torch import assert_near, attend
 from support.pools import LAYOUTS, scatter
 from support.strategies import batch_shapes, options_for
@@ -29,8 +29,7 @@ def assert_right(batch, q, dtype, layout="cache", page_size=16, starts=None, **o
         actual = octavo.paged_attention(
             guarded(q), *pools, unseen(table), unseen(lengths), layout, return_lse=True, **vectors, **options
         )
-    for ours, expected in zip(actual, batch.expected(q, **options), strict=True):
-        assert_close(ours, expected, dtype)
+    assert_same_state(actual, batch.expected(q, **options), dtype)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from support.gpu import on_device
-from support.numbers import DTYPES, assert_close, guarded, normal
+from support.numbers import DTYPES, assert_close, assert_same_lse, guarded, normal
 
 import octavo
 from octavo import reference
@@ -52,4 +52,4 @@ def test_merge_states(dtype, shape):
     lses = [guarded(normal(*shape, seed=seed, scale=30)[..., 0]) for seed in range(3)]
     (out, lse), (expected, expected_lse) = octavo.merge_states(outputs, lses), reference.merge_states(outputs, lses)
     assert_close(out, expected, dtype)
-    assert_close(lse, np.asarray(expected_lse))
+    assert_same_lse(lse, np.asarray(expected_lse))

@@ -3,10 +3,12 @@
 import copy
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 from support.numbers import assert_close, error
 from support.tiny_model import EXPERTS, FAMILIES, WHOLE_BLOCKS, edit_json, save_tiny_model, their_logits
 
@@ -105,13 +107,20 @@ def test_the_types_of_weights_and_cache_can_be_chosen(tiny_model):
     assert_close(llm.logits(TOKENS[:50]), their_logits(tiny_model, TOKENS[:50]), "bf16")
 
 
+@pytest.mark.parametrize("weights", ["q8_0", "q4_0"])
 @pytest.mark.parametrize("changes", [{}, EXPERTS], ids=["dense", "experts"])
-def test_weights_can_be_quantised_as_they_load(tmp_path, changes):
-    exact = their_logits(save_tiny_model(tmp_path, **WHOLE_BLOCKS, **changes), TOKENS[:50])
-    models = [octavo.LLM(tmp_path, weights) for weights in ("q8_0", "q4_0")]
-    assert list(map(type_of, models)) == ["q8_0", "q4_0"]
-    fine, coarse = (np.abs(llm.logits(TOKENS[:50]) - exact.numpy()).mean() / exact.abs().mean() for llm in models)
-    assert 0 < fine < 0.06 < coarse < 0.5
+def test_weights_are_quantised_as_they_load_as_ggml_would(tmp_path, changes, weights):
+    """transformers gets the same rounded weights, so only the activations' eight bits are left to differ."""
+    llm = octavo.LLM(save_tiny_model(tmp_path, **WHOLE_BLOCKS, **changes), weights)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, array in tensors.items():
+        if array.ndim > 1 and "router" not in name:
+            kind = gguf.GGMLQuantizationType[(weights if ".layers." in name else "q8_0").upper()]
+            tensors[name] = gguf.dequantize(gguf.quantize(array, kind), kind)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    expected = their_logits(tmp_path, TOKENS[:50]).numpy()
+    assert type_of(llm) == weights
+    assert 0 < np.abs(llm.logits(TOKENS[:50]) - expected).mean() < 0.04 * np.abs(expected).mean()
 
 
 def test_weights_that_cannot_be_quantised(tiny_model):

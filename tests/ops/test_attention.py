@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.batches import Batch, scrambled_cache
-from support.numbers import DTYPES, assert_close, assert_same_bits, error, guarded, normal, tensor
+from support.numbers import DTYPES, assert_close, assert_same_bits, assert_same_state, error, guarded, normal, tensor
 from support.strategies import EDGES, batch_shapes, options_for
 
 import octavo
@@ -16,11 +16,10 @@ from octavo.cpu.runtime import memory
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
-def assert_right(batch, q, dtype, **options):
+def assert_right(batch, q, dtype, lse_bound=2e-5, **options):
     out = guarded(np.zeros((*q.shape[:2], batch.cache.value_dim), q.dtype))
-    (_, lse), (expected, expected_lse) = batch.attend(guarded(q), out=out, **options), batch.expected(q, **options)
-    assert_close(out, expected, dtype)
-    assert_close(lse, expected_lse, dtype)
+    _, lse = batch.attend(guarded(q), out=out, **options)
+    assert_same_state((out, lse), batch.expected(q, **options), dtype, lse_bound)
 
 
 @each_dtype
@@ -48,7 +47,7 @@ def test_odd_groups_and_sizes(target, dtype, heads, kv_heads, dim, value_dim):
 @pytest.mark.every_device
 def test_keys_values_and_queries_of_three_formats(target):
     batch = Batch.random([600, 70], [1, 13], ("bf16", "f32"))
-    assert_right(batch, batch.queries(4, "f16"), "bf16")
+    assert_right(batch, batch.queries(4, "f16"), "bf16", lse_bound=3e-3)  # a dot of bf16 rounds the queries
 
 
 @each_dtype
@@ -176,3 +175,11 @@ def test_bad_arguments_are_named_before_anything_is_written(arguments, message):
             **{"q": batch.queries(4), "cache": batch.cache, "layer": 1, "step": batch.step} | arguments, out=out
         )
     assert (out == 7).all()
+
+
+@each_dtype
+def test_the_bounds_of_these_tests_would_notice_one_dropped_key(dtype):
+    batch = Batch.random([600], [1], dtype)
+    q = batch.queries(4, dtype)
+    with pytest.raises(AssertionError):
+        assert_same_state(batch.attend(q, mask=np.arange(600) < 599), batch.expected(q), dtype)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.batches import Batch
-from support.numbers import DTYPES, assert_close, guarded, normal
+from support.numbers import DTYPES, assert_close, assert_same_lse, assert_same_state, guarded, normal
 
 import octavo
 from octavo import reference
@@ -14,7 +14,7 @@ def test_it_matches_the_reference(target, dtype, shape):
     lses = [guarded(normal(*shape, seed=seed, scale=30)[..., 0]) for seed in range(3)]
     (out, lse), (expected, expected_lse) = octavo.merge_states(outputs, lses), reference.merge_states(outputs, lses)
     assert_close(out, expected, dtype)
-    assert_close(lse, np.asarray(expected_lse))
+    assert_same_lse(lse, np.asarray(expected_lse))
 
 
 @pytest.mark.every_device
@@ -23,8 +23,7 @@ def test_two_halves_of_the_keys_make_the_whole(target):
     q, first = batch.queries(4, scale=3), np.arange(700) < 300
     halves = batch.attend(q, mask=first), batch.attend(q, mask=~first)
     merged = octavo.merge_states(*zip(*halves, strict=True), out=halves[1][0])
-    for actual, expected in zip(merged, batch.expected(q), strict=True):
-        assert_close(actual, expected)
+    assert_same_state(merged, batch.expected(q))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.batches import Batch, scrambled_cache
-from support.numbers import DTYPES, assert_close, assert_same_bits, guarded, normal, tensor
+from support.numbers import DTYPES, assert_close, assert_same_bits, assert_same_state, guarded, normal, tensor
 from support.pools import LAYOUTS, scatter
 from support.strategies import EDGES, batch_shapes, options_for
 
@@ -21,11 +21,12 @@ def assert_as_the_cache(batch, q, pages, layout="NHD", starts=None, **options):
     actual = octavo.paged_attention(
         guarded(q), *pages, layout, query_lengths=batch.counts, starts=starts, return_lse=True, **options
     )
-    for ours, expected in zip(actual, batch.attend(q, **options), strict=True):
-        if q.shape[1] > batch.cache.kv_heads:
-            assert_same_bits(ours, expected)
-        else:  # QK sums in another order
-            assert_close(ours, expected, batch.cache.formats.keys.name)
+    expected = batch.attend(q, **options)
+    if q.shape[1] > batch.cache.kv_heads:
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same_bits(ours, theirs)
+    else:  # QK sums in another order
+        assert_same_state(actual, expected, batch.cache.formats.keys.name)
 
 
 @each_dtype

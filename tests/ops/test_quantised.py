@@ -65,7 +65,7 @@ def test_error_is_close_to_that_of_ggmls_rounding_of_the_activations(target, nam
         rounded = np.round(x / steps) * steps
     theirs, exact = (reference.linear(each, values_of(blocks, name)) for each in (rounded, x))
     bound = 1.35 if TYPES[name].signed and target.byte_dot(None, 8).bounds_pairs else 1.02
-    assert np.std(octavo.Linear(blocks, dtype=name)(x) - exact) <= bound * np.std(theirs - exact)
+    assert error(octavo.Linear(blocks, dtype=name)(x), exact) <= bound * error(theirs, exact)
 
 
 @pytest.mark.parametrize("name", ["q8_0", "iq4_nl", "iq4_xs"])

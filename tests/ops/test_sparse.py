@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.batches import Batch, scrambled_cache
-from support.numbers import assert_close, assert_same_bits, normal
+from support.numbers import assert_close, assert_same_bits, assert_same_state, normal
 
 import octavo
 from octavo import Sparse
@@ -47,8 +47,8 @@ def test_it_is_attention_over_the_chosen_pages_with_every_option(scope, dtype, p
     q, sparse = batch.queries(6, scale=2), Sparse(0.25, scope=scope, first=1, local=0, max_queries=3)
     mask, options = normal(14, 6, max(lengths)) < 1, {"alibi_slopes": normal(6) / 999, "sinks": normal(6), "softcap": 9}
     actual = batch.attend(q, sparse=sparse, mask=mask, **options)
-    for ours, expected in zip(actual, batch.attend(q, mask=mask & mask_of(batch, 6), **options), strict=True):
-        assert_close(ours, expected, "f32" if dtype[0] == "f" else "f16")
+    expected = batch.attend(q, mask=mask & mask_of(batch, 6), **options)
+    assert_same_state(actual, expected, "f32" if dtype[0] == "f" else "f16")
     choosers = [1, 2, 6][SCOPES.index(scope)]
     assert [chosen(batch, n).shape for n in (0, 2, 3, 4)] == [(choosers, count) for count in (11, 9, 1, 20)]
     assert (chosen(batch)[:, [0, -1]] == [0, 40]).all()

@@ -15,7 +15,11 @@ _NAMES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 def _tensors(folder, config, kind):
     names = gguf.TensorNameMap(_ARCHITECTURES[kind], config["num_hidden_layers"])
     for name, array in load_file(folder / "model.safetensors").items():
-        if ("q_proj" in name or "k_proj" in name) and kind in ("llama", "granite", "granitemoe"):  # two halves are interleaved
+        if ("q_proj" in name or "k_proj" in name) and kind in (
+            "llama",
+            "granite",
+            "granitemoe",
+        ):  # two halves are interleaved
             half = config["hidden_size"] // config["num_attention_heads"] // 2
             array = array.reshape(-1, 2, half, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         if ".experts." in name:

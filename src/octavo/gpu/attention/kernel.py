@@ -57,7 +57,8 @@ def _read_queries(queries: Rows, index: tl.tensor, keys: Memory, VARIANT: tl.con
     divisor = tl.full(index.shape, 1.0, tl.float32)
     if dtype == tl.float16 and main.dtype != dtype:  # a power of two brings them into f16's range, and loses nothing
         main, rest = main.to(tl.float32), rest.to(tl.float32)
-        largest = tl.maximum(tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1)), 1e-6)
+        # The floor keeps a row of zeros from dividing by zero, and its scale from underflowing.
+        largest = tl.maximum(tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1)), 1e-24)
         divisor = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         main, rest = main / divisor[:, None], rest / divisor[:, None]
     return (split(main, dtype, VARIANT.exact_keys), split(rest, dtype, VARIANT.exact_keys)), divisor
