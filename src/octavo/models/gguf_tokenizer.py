@@ -25,6 +25,7 @@ class _Type(IntEnum):
     BYTE = 6
 
 
+_SENTENCEPIECE_IDS = {"bos": 1, "eos": 2}  # unless the file has others
 _DEFINING_KEYS = "model", "pre", "tokens", "merges", "scores", "token_type"
 _ENDS = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"  # each has a key such as `eos_token_id`
 # Keys that llama.cpp uses only for other kinds of vocabulary, for pairs of texts, or to tidy decoded text.
@@ -81,7 +82,7 @@ def _sentencepiece(keys: Settings, numbers: dict[str, int], types: list[int]) ->
 
 def _named_ids(keys: Settings, kind: str, count: int) -> dict[str, int]:
     """Such as "bos". As in llama.cpp, one that is not in the vocabulary counts as absent."""
-    named = {"bos": 1, "eos": 2} if kind == "llama" else {}
+    named = dict(_SENTENCEPIECE_IDS) if kind == "llama" else {}
     for key in list(keys.unread()):
         if key.endswith("_token_id") and 0 <= (number := whole_number(keys.get(key), keys.prefix + key, -1)) < count:
             named[key.removesuffix("_token_id")] = number
@@ -94,6 +95,8 @@ def _token_types(keys: Settings, tokens: list[str], numbers: dict[str, int], nam
     if len(types) < len(tokens):
         raise ValueError(f"it has {len(tokens):,} tokens but {len(types):,} token types")
     controls = [numbers[text] for text in ENDS_OF_TURNS if text in numbers]
+    if numbers.get("</s>") == _SENTENCEPIECE_IDS["eos"]:  # elsewhere in a vocabulary it is an HTML tag
+        controls.append(numbers["</s>"])
     for number in controls + [named[name] for name in ("bos", "eos") if name in named]:
         # An ordinary word or a byte is still needed as text, even if it is the one that ends an answer.
         if re.fullmatch(r"<.+>|\[.+\]", tokens[number]) and types[number] != _Type.BYTE:
