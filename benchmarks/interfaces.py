@@ -12,7 +12,7 @@ import octavo
 from octavo.bench.cases import AttentionCase, Case, MlpCase, MoeCase
 from octavo.bench.timing import Call
 from octavo.compat import ktransformers
-from octavo.formats import F16, GGML_TYPES, Coded
+from octavo.formats import F16, GGML_TYPES, QuantisedKV
 
 _QUEUED_CALLS = 4  # a stream's caller runs this far ahead
 _GGML_IDS = {element: number for number, element in GGML_TYPES.items()}
@@ -76,7 +76,7 @@ def interfaces(case: Case) -> dict[str, Callable[[], list[Call]]]:
     if not isinstance(case, AttentionCase):
         return ways | {"KTransformers": partial(_layers_through_ktransformers, case)}
     ways = ways if case.page_size >= 16 else {}
-    if isinstance(case.stored, Coded):
+    if isinstance(case.stored, QuantisedKV):
         return ways
     pages = partial(CallerPages, case, page_size=case.page_size)
     chunked = not case.values_in_keys and not case.dim % (16 // case.stored.bytes)

@@ -21,7 +21,7 @@ from peers import on_onnxruntime, tensor
 import octavo
 from octavo.bench.cases import AttentionCase, Case, MlpCase, MoeCase
 from octavo.bench.timing import Call, Work, interleave
-from octavo.formats import BF16, CACHED, F16, FLOATS, WEIGHTS, Coded
+from octavo.formats import BF16, CACHED, F16, FLOATS, WEIGHTS, QuantisedKV
 
 _SEED, _ROUNDS = 2, 5
 _PEERS = PEERS | {"ONNX Runtime": on_onnxruntime}
@@ -40,7 +40,7 @@ def _attention(draw: random.Random, number: int) -> AttentionCase:
     longest = _between(draw, longest // 10, longest)
     lengths = tuple(queries + draw.randint(longest // 8, longest) for _ in range(count))
     heads, dim = kv_heads * draw.choice([1, 2, 3, 4, 5, 6, 7, 8, 16]), draw.choice([56, 64, 72, 80, 96, 128, 192, 256])
-    pages = [16, 32, 64, 64, 128] if isinstance(stored, Coded) else [1, 2, 4, 8, 16, 16, 32, 64, 64, 128]
+    pages = [16, 32, 64, 64, 128] if isinstance(stored, QuantisedKV) else [1, 2, 4, 8, 16, 16, 32, 64, 64, 128]
     case = AttentionCase(stored, lengths, queries, heads, kv_heads, dim, page_size=draw.choice(pages))
     latent = {"heads": draw.choice([16, 40, 128]), "kv_heads": 1, "dim": 576, "narrower_values": 512}
     extras = [{}, {}, {}, {"window": _between(draw, longest // 8, longest // 2)}, {"masked": True}]

@@ -13,7 +13,7 @@ from onnx import helper
 
 from octavo.bench.cases import AttentionCase
 from octavo.cpu.runtime.cores import thread_count
-from octavo.formats import Coded
+from octavo.formats import QuantisedKV
 from peers import Variant, tensor
 
 _INPUTS = ["q", "k", "v", "past_k", "past_v", "last", "total", *[""] * 5, "k_scale", "v_scale"]
@@ -48,7 +48,7 @@ def _bound(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray],
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    if len(case.lengths) > 1 or not isinstance(case.stored, Coded) or case.dim % 8 or case.dim != case.value_dim:
+    if len(case.lengths) > 1 or not isinstance(case.stored, QuantisedKV) or case.dim % 8 or case.dim != case.value_dim:
         return
     if any(option is not None for option in case.options.values()):
         return

@@ -16,7 +16,7 @@ from openvino.op import _PagedAttentionExtension
 
 from octavo.bench.cases import AttentionCase, Case, MlpCase
 from octavo.cpu.runtime.cores import thread_count
-from octavo.formats import BF16, F16, F32, Coded, Format, Quantised
+from octavo.formats import BF16, F16, F32, Format, Quantised, QuantisedKV
 from octavo.ggml import take_apart
 from peers import Variant, page_counts, tensor
 
@@ -30,7 +30,7 @@ def _type(element: Format) -> ov.Type:
 
 
 def _arithmetic(case: Case) -> Format:
-    return BF16 if (case.stored is BF16 or isinstance(case.stored, Coded)) and HAS_BF16 else F32
+    return BF16 if (case.stored is BF16 or isinstance(case.stored, QuantisedKV)) and HAS_BF16 else F32
 
 
 def _copy_in(array: np.ndarray, element: Format) -> ov.Tensor:

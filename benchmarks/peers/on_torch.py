@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from octavo.bench.cases import AttentionCase, MlpCase
-from octavo.formats import BF16, Coded, Quantised
+from octavo.formats import BF16, Quantised, QuantisedKV
 from peers import Variant, tensors, within_window
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    if case.alibi or isinstance(case.stored, Coded):
+    if case.alibi or isinstance(case.stored, QuantisedKV):
         return
     prefill = case.lengths == (case.queries,) and not (case.window or case.masked)
     group = case.heads // case.kv_heads

@@ -38,7 +38,7 @@ MASKS = (*FLOATS, F64, BOOL)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Coded(Format):
+class QuantisedKV(Format):
     """A cache's codes. A number is `code * step + minimum`, and some neighbours share that f16 step and minimum."""
 
     dtype: np.dtype = field(default=np.dtype(np.uint8), repr=False)
@@ -54,7 +54,7 @@ class Coded(Format):
         return (1 << self.code_bits) - 1
 
 
-INT8, INT4 = Coded("int8", code_bits=8), Coded("int4", code_bits=4)
+INT8, INT4 = QuantisedKV("int8", code_bits=8), QuantisedKV("int4", code_bits=4)
 CACHED = (*FLOATS, INT8, INT4)
 
 

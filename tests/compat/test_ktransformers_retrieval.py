@@ -60,9 +60,12 @@ class Sequence:
             [keys.amax(1)],
         ][self.config.anchor_type]
         scores = torch.stack([q[0] * each for each in anchors]).amax(0).sum(-1).T[:, 1 : self.lengths // BLOCK - 2]
-        choosers = [1, 2, HEADS][self.config.retrieval_type]
+        head_groups = [1, 2, HEADS][self.config.retrieval_type]
         return (
-            scores.view(choosers, HEADS // choosers, -1).sum(1).topk(3).indices.repeat_interleave(HEADS // choosers, 0)
+            scores.view(head_groups, HEADS // head_groups, -1)
+            .sum(1)
+            .topk(3)
+            .indices.repeat_interleave(HEADS // head_groups, 0)
             + 1
         )
 

@@ -9,8 +9,8 @@ import pytest
 from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase, MlpCase, MoeCase
 from octavo.compat.addresses import view_of
 from octavo.cpu.attention.arguments import Attention, Piece, Plan
-from octavo.cpu.panels import Weights
-from octavo.cpu.projection import Projection, Run, _first_panel, project
+from octavo.cpu.linear.panels import Weights
+from octavo.cpu.linear.projection import Projection, Run, _first_panel, project
 from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.launch import Header
 from octavo.execution import dispatch

@@ -1,9 +1,9 @@
 import numpy as np
 from support.numbers import assert_same_bits, normal
 
-from octavo.cpu import transfer
-from octavo.cpu.batches import Member, PackedBatch
-from octavo.cpu.pages import PageFormat, SheetPages, StoreShape
+from octavo.cpu.kv import transfer
+from octavo.cpu.kv.batches import Member, PackedBatch
+from octavo.cpu.kv.pages import PageFormat, SheetPages, StoreShape
 from octavo.cpu.runtime.pool import run
 from octavo.formats import BF16
 

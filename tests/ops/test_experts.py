@@ -6,7 +6,7 @@ from support.numbers import assert_close, assert_same_bits, error, guarded, norm
 
 import octavo
 from octavo import reference
-from octavo.cpu import experts
+from octavo.cpu.linear import experts
 
 
 def stacked(count=5, hidden=70, inner=33, dtype="f32"):

@@ -49,8 +49,8 @@ def test_it_is_attention_over_the_chosen_pages_with_every_option(scope, dtype, p
     actual = batch.attend(q, sparse=sparse, mask=mask, **options)
     expected = batch.attend(q, mask=mask & mask_of(batch, 6), **options)
     assert_same_state(actual, expected, "f32" if dtype[0] == "f" else "f16")
-    choosers = [1, 2, 6][SCOPES.index(scope)]
-    assert [chosen(batch, n).shape for n in (0, 2, 3, 4)] == [(choosers, count) for count in (11, 9, 1, 20)]
+    head_groups = [1, 2, 6][SCOPES.index(scope)]
+    assert [chosen(batch, n).shape for n in (0, 2, 3, 4)] == [(head_groups, count) for count in (11, 9, 1, 20)]
     assert (chosen(batch)[:, [0, -1]] == [0, 40]).all()
     assert (np.diff(chosen(batch)) > 0).all()
 

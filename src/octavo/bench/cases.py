@@ -9,8 +9,8 @@ import numpy as np
 from octavo.bench.timing import Call, Work
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
-from octavo.cpu.pages import SHEET_TOKENS, PageFormat, sheet_sizes, tokens_per_sheet
-from octavo.formats import F16, F32, Coded, Format, Quantised
+from octavo.cpu.kv.pages import SHEET_TOKENS, PageFormat, sheet_sizes, tokens_per_sheet
+from octavo.formats import F16, F32, Format, Quantised, QuantisedKV
 from octavo.ggml import take_apart
 from octavo.ops.attention import attention
 from octavo.ops.experts import MoE, route
@@ -46,7 +46,7 @@ class AttentionCase:
     @property
     def given(self) -> Format:
         """That of the queries, keys and values."""
-        return F16 if isinstance(self.stored, Coded) else self.stored
+        return F16 if isinstance(self.stored, QuantisedKV) else self.stored
 
     @property
     def slopes(self) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """Choosing a cache's capacity when the caller has not."""
 
-from octavo.cpu.pages import SHEET_TOKENS, PageFormat
+from octavo.cpu.kv.pages import SHEET_TOKENS, PageFormat
 from octavo.cpu.runtime.memory import reserve
 
 _SPARE_BYTES = 1 << 30  # for the compiler, threads' stacks and activations

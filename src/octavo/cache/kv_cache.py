@@ -11,15 +11,15 @@ import numpy as np
 from octavo.arguments import whole_number
 from octavo.arrays import Array, as_operand, check_shape, like, same_elements
 from octavo.cache import saved, tails
+from octavo.cache.layer_groups import Tier, checked_windows, tiers_for
 from octavo.cache.retrieval import Retrieval, checked_importance, prior_from
 from octavo.cache.sparse import Sparse, checked_sparse
 from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
-from octavo.cache.tiers import Tier, checked_windows, tiers_for
-from octavo.cpu import transfer
-from octavo.cpu.batches import MAX_TOKENS, Member, PackedBatch
-from octavo.cpu.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
+from octavo.cpu.kv import transfer
+from octavo.cpu.kv.batches import MAX_TOKENS, Member, PackedBatch
+from octavo.cpu.kv.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
+from octavo.cpu.kv.store import HostStore
 from octavo.cpu.runtime.lock import LOCK
-from octavo.cpu.store import HostStore
 from octavo.devices import CPU, INTERPRETER, named_device
 from octavo.errors import UnknownSequence
 from octavo.execution.dispatch import Backlog, submit, submit_to_device
@@ -368,7 +368,7 @@ class KVCache:
         return DeviceStore(shape, self.formats[:2], self.values_in_keys, self.place)
 
     def _blank(self) -> Sequence:
-        return Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.sealed_tokens)
+        return Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.tokens_per_group)
 
     def _before_first_saved(self, file: saved.SavedFile) -> Sequence:
         """A sequence without pages, whose length is that of the tokens that windows have left out of the file."""

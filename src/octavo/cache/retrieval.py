@@ -6,11 +6,11 @@ import numpy as np
 
 from octavo.arrays import REAL_DTYPES, Array, as_numpy
 from octavo.cache.sparse import Sparse
-from octavo.cpu.batches import PackedBatch
-from octavo.cpu.pages import StoreShape
-from octavo.cpu.retrieval.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex
-from octavo.cpu.store import HostStore
+from octavo.cpu.kv.batches import PackedBatch
+from octavo.cpu.kv.pages import StoreShape
+from octavo.cpu.kv.store import HostStore
+from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
+from octavo.cpu.sparse.launches import NarrowedBatch, PageIndex
 from octavo.scoring import Scoring
 
 
@@ -19,7 +19,7 @@ class Retrieval:
 
     def __init__(self, store: HostStore, ranks: int = 1) -> None:
         self._ranks = ranks  # which share a budget of tokens
-        self._store, self._indices, self._most_choosers = store, dict[tuple, PageIndex](), 0
+        self._store, self._indices, self._most_head_groups = store, dict[tuple, PageIndex](), 0
 
     @property
     def page_bytes(self) -> int:
@@ -27,19 +27,19 @@ class Retrieval:
 
     def prepare(self, members: Iterable[Choices]) -> None:
         """A graph may replay a sparse call on any sequence that is extended."""
-        for choices in members if self._most_choosers else ():
-            choices.make_room(self._store.shape.layers, self._most_choosers, self._store.shape.pages)
+        for choices in members if self._most_head_groups else ():
+            choices.make_room(self._store.shape.layers, self._most_head_groups, self._store.shape.pages)
 
     def narrow(
         self, sparse: Sparse, layer: int, queries: np.ndarray, batch: PackedBatch, scoring: Scoring
     ) -> NarrowedBatch:
-        pages, choosers = self._store.pages, sparse.choosers(self._store.shape.heads, queries.shape[1])
+        pages, head_groups = self._store.pages, sparse.head_groups(self._store.shape.heads, queries.shape[1])
         # Room for any scope, so that no choice moves while a stream is using it.
-        self._most_choosers = max(self._most_choosers, queries.shape[1])
+        self._most_head_groups = max(self._most_head_groups, queries.shape[1])
         self.prepare(member.choices for member in batch.members)
         if (kind := (sparse.anchor, sparse.anchor_keys, sparse.candidates > 1)) not in self._indices:
             self._indices[kind] = PageIndex(pages, *kind)
-        policy = sparse.policy(layer, pages.page_size, choosers)
+        policy = sparse.policy(layer, pages.page_size, head_groups)
         policy["pages"] = -(-policy["pages"] // self._ranks)
         return NarrowedBatch(batch, queries, scoring, pages, layer, self._indices[kind], policy, pages.page_count)
 
@@ -65,8 +65,8 @@ def prior_from(importance: np.ndarray, read_keys: Callable[[], np.ndarray], shap
         anchors = dynamic_anchors(paged, by_page, sparse.anchor_keys)
         prior = prior._replace(anchor_rows=np.arange(pages, dtype=np.int32), anchors=anchors)
     if sparse.shortlist is not None:
-        choosers = sparse.choosers(shape.heads, heads)
-        totals = by_page.sum(1).reshape(pages, choosers, heads // choosers).sum(2)
+        head_groups = sparse.head_groups(shape.heads, heads)
+        totals = by_page.sum(1).reshape(pages, head_groups, heads // head_groups).sum(2)
         ranks = np.argsort(-totals, 0, kind="stable").argsort(0)
         prior = prior._replace(shortlisted=np.ascontiguousarray(ranks < sparse.shortlist * pages))
     return prior

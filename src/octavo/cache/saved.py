@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from octavo.cache.tiers import first_kept
+from octavo.cache.layer_groups import first_kept
 from octavo.cpu.runtime.memory import round_up
 from octavo.errors import BadCacheFile
-from octavo.formats import BF16, F16, F32, I32, INT4, U8, Coded
+from octavo.formats import BF16, F16, F32, I32, INT4, U8, QuantisedKV
 from octavo.interrupts import deferred
 from octavo.snapshots import Side
 
@@ -68,21 +68,24 @@ def _description(store: Any, model_id: str, windows: Windows) -> dict[str, str]:
     shape, (keys, values, *_) = store.shape, store.formats
     facts = {"model_id": model_id, "layers": shape.layers, "kv_heads": shape.heads, "head_dim": shape.key_dim}
     facts |= {"value_dim": shape.value_dim, "values_in_keys": int(store.values_in_keys)}
-    facts |= {"key_dtype": keys.name, "value_dtype": values.name, "sealed_tokens": store.sealed_tokens}
+    facts |= {"key_dtype": keys.name, "value_dtype": values.name, "sealed_tokens": store.tokens_per_group}
     if windows:
         facts |= {"windows": " ".join(str(window or 0) for window in windows), "page_size": shape.page_size}
     return {name: str(fact) for name, fact in facts.items()}
 
 
 def _layout(store: Any, length: int, windows: Windows) -> Layout:
-    (_, _, heads, *dims, _), group, layout = store.shape, store.sealed_tokens, Layout()
+    (_, _, heads, *dims, _), group, layout = store.shape, store.tokens_per_group, Layout()
     for side, element, dim in zip(_SIDES[: 2 - store.values_in_keys], store.formats, dims, strict=False):
         for layer, first in enumerate(_firsts(store, length, windows)):
             name, (groups, over) = f"{layer}.{side}", divmod(length - first, group) if group else (0, 0)
             layout[name] = element.dtype, (length - first - over, heads, -(-dim // 2) if element is INT4 else dim)
             if group:
-                layout[f"{name}.open"] = F16.dtype if isinstance(element, Coded) else element.dtype, (over, heads, dim)
-            if isinstance(element, Coded):
+                layout[f"{name}.open"] = (
+                    F16.dtype if isinstance(element, QuantisedKV) else element.dtype,
+                    (over, heads, dim),
+                )
+            if isinstance(element, QuantisedKV):
                 layout[f"{name}.ranges"] = F16.dtype, (groups, heads, 2, dim if side == "keys" else group)
     return layout
 
@@ -238,7 +241,7 @@ class SavedFile:
             return part
 
         for layer, start, stop, table, tail in tokens.chunks():
-            group, sides = store.sealed_tokens or 1, list[Side]()
+            group, sides = store.tokens_per_group or 1, list[Side]()
             for side, element, dim in zip(_SIDES, store.formats, store.shape[3:5], strict=False):
                 body = (
                     sides[0].body[..., :dim] if sides and store.values_in_keys else read(f"{layer}.{side}", start, stop)

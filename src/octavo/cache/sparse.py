@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from octavo.arguments import finite_number, whole_number
-from octavo.cpu.retrieval.launches import ANCHORS
+from octavo.cpu.sparse.launches import ANCHORS
 
 SCOPES = "layer", "kv_head", "q_head"
 _MOST_TOKENS = 1 << 40
@@ -69,22 +69,22 @@ class Sparse:
     def needs_importance(self) -> bool:
         return self.anchor == "dynamic" or self.shortlist is not None
 
-    def choosers(self, kv_heads: int, query_heads: int) -> int:
-        return choosers_in(self.scope, kv_heads, query_heads)
+    def head_groups(self, kv_heads: int, query_heads: int) -> int:
+        return head_groups_in(self.scope, kv_heads, query_heads)
 
-    def policy(self, layer: int, page_size: int, choosers: int) -> dict[str, Any]:
+    def policy(self, layer: int, page_size: int, head_groups: int) -> dict[str, Any]:
         """The fields of the kernels' `Policy`."""
         budget, first, local = (-(-tokens // page_size) for tokens in (self.tokens or 0, self.first, self.local))
         source = layer - (layer - self.dense_layers) % self.layer_step
         return {
             **{"picks": -1, "share": self.budget or 0.0, "pages": budget, "first_pages": first, "local_pages": local},
-            **{"most_queries": self.max_queries, "candidates": self.candidates, "choosers": choosers},
+            **{"most_queries": self.max_queries, "candidates": self.candidates, "head_groups": head_groups},
             **{"normalised": self.anchor == "blend", "recalls": bool(self.recall), "token_step": self.token_step},
             **{"slot": layer, "source_slot": source, "may_choose": layer == source},
         }
 
 
-def choosers_in(scope: str, kv_heads: int, query_heads: int) -> int:
+def head_groups_in(scope: str, kv_heads: int, query_heads: int) -> int:
     return (1, kv_heads, query_heads)[SCOPES.index(scope)]
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from octavo.arrays import Array, like
-from octavo.cpu.batches import FORKED, STALE, Member, PackedBatch
-from octavo.cpu.retrieval.choices import Choices
+from octavo.cpu.kv.batches import FORKED, STALE, Member, PackedBatch
+from octavo.cpu.sparse.choices import Choices
 from octavo.devices import Operand
 from octavo.execution.dispatch import capturing, queuing
 from octavo.tracing import handle_for
@@ -27,8 +27,8 @@ class Table:
 class Sequence:
     """A cache's record of one sequence."""
 
-    def __init__(self, number: int, layers: int, tiers: int, sealed_tokens: int) -> None:
-        self.number, self._sealed_tokens = number, sealed_tokens
+    def __init__(self, number: int, layers: int, tiers: int, tokens_per_group: int) -> None:
+        self.number, self._tokens_per_group = number, tokens_per_group
         self.length = 0
         self.tables = [Table(np.empty(0, np.int32)) for _ in range(tiers)]
         self.written = np.zeros(layers, np.int64)  # in each layer, how many leading tokens have keys and values
@@ -40,7 +40,7 @@ class Sequence:
 
     def tail_at(self, length: int) -> Any:
         """The tail that was open when the sequence had this length, if one was."""
-        return self.tails.get(length // self._sealed_tokens) if self.tails else None
+        return self.tails.get(length // self._tokens_per_group) if self.tails else None
 
     def member(self, new_tokens: int, tier: int = 0) -> Member:
         tails = self.tail_at(self.length), self.tail_at(self.length - new_tokens)
@@ -50,14 +50,14 @@ class Sequence:
 
     def expire_step(self, change: str) -> None:
         for batch in self.batches:
-            batch.spoil(STALE, f"sequence {self.number} has been {change}")
+            batch.invalidate(STALE, f"sequence {self.number} has been {change}")
         self.batches = []
 
     def note_fork(self) -> None:
         """Its step's new tokens are in shared pages now, so they may be read but not written."""
         if self.new_tokens:
             for batch in self.batches:
-                batch.spoil(FORKED, f"sequence {self.number} has been forked")
+                batch.invalidate(FORKED, f"sequence {self.number} has been forked")
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

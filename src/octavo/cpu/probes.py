@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from octavo.cpu.grouped import byte_dot_for
-from octavo.cpu.product import dot_for, sums_in_registers
-from octavo.cpu.ranged import dot_of
+from octavo.cpu.gemm.microkernel import dot_for, sums_in_registers
+from octavo.cpu.gemm.quantised_kv import dot_of
+from octavo.cpu.gemm.quantised_weights import byte_dot_for
+from octavo.cpu.gemm.stripes import QUAD
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, launch
@@ -16,7 +17,6 @@ from octavo.cpu.simd import GRANULE, Floats, Record, Tile, View, host, unrolled,
 from octavo.cpu.simd.bytewise import ByteDot, seen_as
 from octavo.cpu.simd.emit import FLOAT, INT8, INT32, target
 from octavo.cpu.simd.target import Target
-from octavo.cpu.stripes import QUAD
 from octavo.formats import F32, FLOATS, Format, Quantised
 
 _READ_STEP = 4 * GRANULE

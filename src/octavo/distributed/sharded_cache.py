@@ -12,12 +12,12 @@ from octavo.cache import saved
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.retrieval import Retrieval
 from octavo.cache.step import Sequence, Step
-from octavo.cpu.batches import Member
-from octavo.cpu.pages import StoreShape
+from octavo.cpu.kv.batches import Member
+from octavo.cpu.kv.pages import StoreShape
 from octavo.cpu.runtime.lock import LOCK
 from octavo.devices import named_device
-from octavo.distributed.dealing import DealtTier
 from octavo.distributed.exchange import Exchanges
+from octavo.distributed.placement import DealtTier
 from octavo.distributed.ranks import Ranks
 from octavo.distributed.store import ShardedStore
 from octavo.scoring import Shard

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from octavo.arrays import like
-from octavo.cpu.pages import StoreShape
+from octavo.cpu.kv.pages import StoreShape
 from octavo.devices import DeviceArray
 from octavo.distributed.ranks import Ranks
 from octavo.snapshots import Side
@@ -60,7 +60,7 @@ class ShardedStore:
             if opened is not None:
                 self._complete(opened, holders[len(body) :])
             if ranges is not None:
-                self._complete(ranges, holders[: len(body) : self.sealed_tokens])
+                self._complete(ranges, holders[: len(body) : self.tokens_per_group])
         return sides
 
     def restore(self, layer: int, table: np.ndarray, sides: list[Side], tail: Any) -> None:

@@ -53,7 +53,7 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def spoil(x: tl.tensor, condition: tl.tensor) -> tl.tensor:
+def invalidate(x: tl.tensor, condition: tl.tensor) -> tl.tensor:
     """NaN where the condition holds."""
     return tl.where(condition, float("nan"), x)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from octavo.devices import DeviceArray, Operand
 from octavo.gpu.launch import DeviceLaunch, Memo, start
-from octavo.gpu.numbers import put, spoil
+from octavo.gpu.numbers import invalidate, put
 from octavo.gpu.rows import Rows, cells, locate, row_cells, rows_of
 
 _MOST_COLUMNS = 4096  # that are handled together
@@ -66,7 +66,7 @@ def _rotate(
         pairs = first + tl.arange(0, WIDTH)
         cosine = tl.load(row_cells(cos, position, pairs), pairs < known * PAIRS, 0.0).to(tl.float32)[None, :]
         sine = tl.load(row_cells(sin, position, pairs), pairs < known * PAIRS, 0.0).to(tl.float32)[None, :]
-        cosine, mask = spoil(cosine, ~known), real & (pairs < PAIRS)[None, :]
+        cosine, mask = invalidate(cosine, ~known), real & (pairs < PAIRS)[None, :]
         left, right = (2 * pairs, 2 * pairs + 1) if INTERLEAVED else (pairs, pairs + PAIRS)
         a, b = tl.load(cells(x, rows, left), mask).to(tl.float32), tl.load(cells(x, rows, right), mask).to(tl.float32)
         tl.debug_barrier()  # `out` may be `x`

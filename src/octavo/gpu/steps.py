@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from octavo.devices import DeviceArray
-from octavo.gpu import sealing
+from octavo.gpu import quantising
 from octavo.gpu.batches import DeviceBatch, Table, Vectors
 from octavo.gpu.launch import Memo, allocate, upload
 from octavo.scoring import Shard
@@ -37,7 +37,7 @@ class DeviceStep:
             "slots": tokens,
             "tails": 2 * sequences,
             "shards": len(Shard._fields) * sequences * sharded,
-            "runs": 2 * len(sealing.Run._fields) * runs,
+            "runs": 2 * len(quantising.Run._fields) * runs,
         }
         self._parts, self._header = dict[str, slice](), 0
         for name, size in sizes.items():
@@ -93,7 +93,7 @@ class DeviceStep:
             while position < length:
                 column, first = divmod(position, size)
                 count = min(size - first, length - position)
-                runs.append(sealing.Run(first, first + count, row, table[column], addresses.get(column, 0)))
+                runs.append(quantising.Run(first, first + count, row, table[column], addresses.get(column, 0)))
                 position, row = position + count, row + count
         return {
             "tails": np.array(last, np.int64).view(np.int32),
@@ -105,6 +105,6 @@ class DeviceStep:
         tails = parts["tails"].view(torch.int64) if self._quantised else None
         table = Table(memory[self._header :], parts["rows"], tails, parts["shards"] if len(parts["shards"]) else None)
         self._memory, self.slots, self.memos = memory, parts["slots"], dict[int, Memo]()
-        self.runs = parts["runs"].view(torch.int64).view(-1, len(sealing.Run._fields))
+        self.runs = parts["runs"].view(torch.int64).view(-1, len(quantising.Run._fields))
         self.batch = DeviceBatch(Vectors(parts["ends"], parts["counts"]), table, max(self._pages, 2))
         self.described = tuple(DeviceArray(parts[name], self._device) for name in list(parts)[:3])

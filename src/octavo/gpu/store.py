@@ -8,8 +8,8 @@ import torch
 
 from octavo.arrays import MOVED_DTYPES, as_numpy, like
 from octavo.devices import DeviceArray, torch_dtype
-from octavo.formats import INT8, Coded, Format
-from octavo.gpu import sealing, slots
+from octavo.formats import INT8, Format, QuantisedKV
+from octavo.gpu import quantising, slots
 from octavo.gpu.attention.launches import Layer
 from octavo.gpu.launch import DeviceLaunch, Memo, allocate, run
 from octavo.gpu.pages import paged
@@ -34,9 +34,9 @@ class DeviceStore:
         self.shape, self.formats, self.values_in_keys = shape, formats, values_in_keys
         layers, self.page_count, self.heads, self.key_dim, self.value_dim, self.page_size = shape
         self.device, self.quantised = device, formats[0] is INT8
-        if any(isinstance(each, Coded) for each in formats) and tuple(formats) != (INT8, INT8):
+        if any(isinstance(each, QuantisedKV) for each in formats) and tuple(formats) != (INT8, INT8):
             raise ValueError("on a GPU, dtype must be 'int8' for both keys and values, or floats for both")
-        self.sealed_tokens = self.page_size * self.quantised
+        self.tokens_per_group = self.page_size * self.quantised
         if self.quantised and self.page_size > _MOST_INT8_PAGE_SIZE:
             raise ValueError(
                 f"page_size must be at most {_MOST_INT8_PAGE_SIZE} with dtype 'int8', not {self.page_size}"
@@ -89,7 +89,7 @@ class DeviceStore:
 
         def work(_: Memo) -> None:
             if self.quantised:
-                sealing.write(keys, values, tail_offset, step.runs, k.tensor, v.tensor)
+                quantising.write(keys, values, tail_offset, step.runs, k.tensor, v.tensor)
             else:
                 parts = (keys, values)[: len(self._tensors)]
                 slots.move(parts, (k.tensor, v.tensor), step.slots[: len(k)], reading=False)
@@ -102,7 +102,7 @@ class DeviceStore:
         (keys, values, *_), (full, over) = self.layers[layer], divmod(length, self.page_size)
         if self.quantised and full:
             pages = launch.indices(table[:full])
-            run([launch.doing(lambda _: sealing.read(keys, values, pages, *tokens))])
+            run([launch.doing(lambda _: quantising.read(keys, values, pages, *tokens))])
         elif not self.quantised and length:
             places = launch.indices(slots_of(table, np.arange(length), self.page_size))
             run([launch.doing(lambda _: slots.move((keys, values), tokens, places, reading=True))])

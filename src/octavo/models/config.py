@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.arguments import finite_number, whole_number
-from octavo.cpu.experts import MAX_EXPERTS
-from octavo.cpu.pages import MAX_HEAD_DIM
+from octavo.cpu.kv.pages import MAX_HEAD_DIM
+from octavo.cpu.linear.experts import MAX_EXPERTS
 from octavo.errors import ModelError
 from octavo.models.architectures import ARCHITECTURES, Architecture
 from octavo.models.rope import Rope, parse_rope

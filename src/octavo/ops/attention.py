@@ -12,7 +12,7 @@ from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
 from octavo.cpu.attention.merging import MAX_STATES
-from octavo.cpu.rowwise import MAX_COLUMNS
+from octavo.cpu.rowwise.row_kernels import MAX_COLUMNS
 from octavo.cpu.runtime.lock import LOCK
 from octavo.cpu.runtime.memory import round_up
 from octavo.cpu.simd import GRANULE

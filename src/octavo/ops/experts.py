@@ -6,9 +6,9 @@ import numpy as np
 
 from octavo.arguments import whole_number
 from octavo.arrays import INDEX_DTYPES, REAL_DTYPES, Array, as_numpy, as_operand, check_shape, like, output
-from octavo.cpu import experts
-from octavo.cpu.bounds import bounds_checks
-from octavo.cpu.matmul import Chain
+from octavo.cpu.linear import experts
+from octavo.cpu.linear.chain import Chain
+from octavo.cpu.rowwise.bounds import bounds_checks
 from octavo.devices import CPU
 from octavo.execution.dispatch import indices, submit
 from octavo.ops import results

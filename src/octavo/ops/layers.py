@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from octavo.arrays import Array, as_operand, output
-from octavo.cpu import matmul
+from octavo.cpu.linear.chain import Chain, launches
 from octavo.devices import CPU
 from octavo.execution.dispatch import submit, submit_to_device
 from octavo.ops import results
@@ -11,7 +11,7 @@ from octavo.ops.weights import checked, pack, pack_gated
 from octavo.tracing import handle_for, methods_untraced, traced_as_op
 
 
-def layer_input(x: Array, chain: matmul.Chain) -> Any:
+def layer_input(x: Array, chain: Chain) -> Any:
     first = chain.layers[0]
     rows = as_operand(x, "x", first.device)
     if rows.shape[-1:] != (first.inputs,):
@@ -19,11 +19,11 @@ def layer_input(x: Array, chain: matmul.Chain) -> Any:
     return rows
 
 
-def _apply(name: str, x: Array, out: Array | None, chain: matmul.Chain, activation: str = "") -> Array:
+def _apply(name: str, x: Array, out: Array | None, chain: Chain, activation: str = "") -> Array:
     rows = layer_input(x, chain)
     result, returned = output(out, x, (*rows.shape[:-1], chain.layers[-1].outputs), rows, (rows,))
     if rows.device == CPU:
-        submit(name, matmul.launches(rows, result, chain), allocated=out is None)
+        submit(name, launches(rows, result, chain), allocated=out is None)
     else:
         from octavo.gpu.layers import launch
 
@@ -34,7 +34,7 @@ def _apply(name: str, x: Array, out: Array | None, chain: matmul.Chain, activati
 
 
 class PackedLayer:
-    def _hold(self, chain: matmul.Chain) -> None:
+    def _hold(self, chain: Chain) -> None:
         self._chain, self.outputs, self.handle = chain, chain.layers[-1].outputs, handle_for(self)
 
     def __deepcopy__(self, memo: dict) -> Self:
@@ -50,7 +50,7 @@ class Linear(PackedLayer):
 
     def __init__(self, weight: Array, bias: Array | None = None, *, dtype: Any = None) -> None:
         self.weights = pack(checked("weight", weight, bias, dtype))
-        self._hold(matmul.Chain([self.weights]))
+        self._hold(Chain([self.weights]))
 
     @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
@@ -79,7 +79,7 @@ class MLP(PackedLayer):
     ) -> None:
         self.weights = pack_gated((gate, up, down), (gate_bias, up_bias, down_bias), activation, dtype, "out, in")
         self.activation = activation
-        self._hold(matmul.Chain(self.weights, activation))
+        self._hold(Chain(self.weights, activation))
 
     @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 
 from octavo.arguments import whole_number
 from octavo.arrays import FLOAT_DTYPES, Array, as_operand, check_shape
-from octavo.cpu.strided import paged
-from octavo.cpu.tables import TableBatch
+from octavo.cpu.kv.strided import paged
+from octavo.cpu.kv.tables import TableBatch
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.cpu.batches import AnyBatch, check_keys_launch
+from octavo.cpu.kv.batches import AnyBatch, check_keys_launch
+from octavo.cpu.kv.tables import TableBatch
 from octavo.cpu.runtime.launch import Launch
-from octavo.cpu.tables import TableBatch
 from octavo.devices import DeviceArray, Operand
 from octavo.execution.dispatch import Backlog, submit_to_device
 from octavo.gpu import slots

@@ -10,12 +10,12 @@ import numpy as np
 
 from octavo.arguments import whole_number
 from octavo.cache import saved
-from octavo.cpu import transfer
-from octavo.cpu.batches import AnyBatch, Member, PackedBatch
-from octavo.cpu.pages import MAX_HEAD_DIM, PageFormat, StoreShape
-from octavo.cpu.retrieval.choices import Choices
+from octavo.cpu.kv import transfer
+from octavo.cpu.kv.batches import AnyBatch, Member, PackedBatch
+from octavo.cpu.kv.pages import MAX_HEAD_DIM, PageFormat, StoreShape
+from octavo.cpu.kv.store import HostStore
 from octavo.cpu.runtime.pool import run
-from octavo.cpu.store import HostStore
+from octavo.cpu.sparse.choices import Choices
 from octavo.errors import CacheFull
 from octavo.execution.dispatch import submit
 from octavo.formats import Format
@@ -62,7 +62,7 @@ class PagePool:
     def append(self, layer: int, k: np.ndarray, v: np.ndarray, table: np.ndarray, lengths: Indices) -> None:
         batch = self._batch(layer, k, table, lengths, ends=True, opening=True)
         submit("append", transfer.launches(self.pages, batch, layer, (k, v), writing=True, seals_open=True))
-        size = self.store.sealed_tokens
+        size = self.store.tokens_per_group
         for member in batch.members if isinstance(batch, PackedBatch) else ():
             for position in range((member.length - member.tokens) // size * size, member.length // size * size, size):
                 if known := self._tails.get(self._sheet(member.table, position)):
@@ -109,7 +109,7 @@ class PagePool:
         choices: Sequence[Choices] = (),
     ) -> AnyBatch:
         """With `ends`, the tokens must be among each sequence's."""
-        if not self.store.sealed_tokens and not choices:
+        if not self.store.tokens_per_group and not choices:
             return table_batch(tokens, "the tokens", self.pages, table, lengths, writing=ends)
         table, lengths, members = table.copy(), np.array(lengths, np.int64), []  # which cannot change once checked
         run(table_batch(tokens, "the tokens", self.pages, table, lengths, writing=ends).launches)
@@ -124,11 +124,11 @@ class PagePool:
 
     def _sheet(self, row: np.ndarray, position: int) -> tuple[int, int]:
         column, place = divmod(position, self.pages.page_size)
-        return int(row[column]), place // self.store.sealed_tokens
+        return int(row[column]), place // self.store.tokens_per_group
 
     def _tail(self, row: np.ndarray, length: int, opening: bool, layer: int) -> np.ndarray | None:
         """That of a sequence of this length, if it has one or, with `opening`, if it could."""
-        if not self.store.sealed_tokens or not length % self.store.sealed_tokens:
+        if not self.store.tokens_per_group or not length % self.store.tokens_per_group:
             return None
         known = self._tails.get(sheet := self._sheet(row, length))
         if opening:

@@ -16,13 +16,13 @@ from octavo.arrays import (
     output,
     overlap,
 )
-from octavo.cpu import transfer
-from octavo.cpu.bounds import bounds_checks
-from octavo.cpu.pages import MAX_HEAD_DIM
-from octavo.cpu.rowwise import MAX_COLUMNS
+from octavo.cpu.kv import transfer
+from octavo.cpu.kv.pages import MAX_HEAD_DIM
+from octavo.cpu.kv.slots import copy_launch, move_launches
+from octavo.cpu.kv.strided import StridedPages
+from octavo.cpu.rowwise.bounds import bounds_checks
+from octavo.cpu.rowwise.row_kernels import MAX_COLUMNS
 from octavo.cpu.runtime.launch import Launch
-from octavo.cpu.slots import copy_launch, move_launches
-from octavo.cpu.strided import StridedPages
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device
 from octavo.ops import results

@@ -4,8 +4,8 @@ import math
 
 from octavo.arguments import finite_number, whole_number
 from octavo.arrays import REAL_DTYPES, Array, as_operand, check_broadcast, check_shape, output
-from octavo.cpu import rowwise
-from octavo.cpu.bounds import bounds_checks
+from octavo.cpu.rowwise import row_kernels
+from octavo.cpu.rowwise.bounds import bounds_checks
 from octavo.devices import CPU, Operand
 from octavo.execution.dispatch import indices, submit, submit_to_device
 from octavo.ops import results
@@ -13,7 +13,7 @@ from octavo.tracing import traced_as_op
 
 
 def _last_axis(x: Operand) -> int:
-    return whole_number(x.shape[-1] if x.ndim else 0, "the last axis of x", 1, rowwise.MAX_COLUMNS)
+    return whole_number(x.shape[-1] if x.ndim else 0, "the last axis of x", 1, row_kernels.MAX_COLUMNS)
 
 
 @traced_as_op(results.like_x)
@@ -24,7 +24,7 @@ def rms_norm(x: Array, weight: Array, eps: float = 1e-6, *, out: Array | None = 
     check_shape(gains, "weight", (_last_axis(rows),), "the last axis of x")
     result, returned = output(out, x, rows.shape, rows, (rows,), (gains,))
     if rows.device == CPU:
-        submit("rms_norm", rowwise.norm_launches(rows, gains, eps, result), allocated=out is None)
+        submit("rms_norm", row_kernels.norm_launches(rows, gains, eps, result), allocated=out is None)
     else:
         from octavo.gpu.rowwise import norm_launch
 
@@ -41,7 +41,7 @@ def add(x: Array, y: Array, *, scale: float = 1.0, out: Array | None = None) -> 
     check_broadcast(right := as_operand(y, "y", left.device), "y", left.shape)
     result, returned = output(out, x, left.shape, left, (left, right))
     if left.device == CPU:
-        submit("add", rowwise.add_launches(left, right, scale, result), allocated=out is None)
+        submit("add", row_kernels.add_launches(left, right, scale, result), allocated=out is None)
     else:
         from octavo.gpu.rowwise import add_launch
 
@@ -85,7 +85,7 @@ def rope(
     result, returned = output(out, x, rows.shape, rows, (rows,), (cosines, sines, places))
     operands = rows, cosines, sines, places, bool(interleaved), result
     if rows.device == CPU:
-        submit("rope", [*checks, rowwise.rope_launch(*operands)], allocated=out is None)
+        submit("rope", [*checks, row_kernels.rope_launch(*operands)], allocated=out is None)
     else:
         from octavo.gpu.rowwise import rope_launch
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.arrays import FLOAT_DTYPES, REAL_DTYPES, Array, as_operand, check_shape
-from octavo.cpu.panels import Panels
-from octavo.cpu.projection import ACTIVATIONS
+from octavo.cpu.linear.panels import Panels
+from octavo.cpu.linear.projection import ACTIVATIONS
 from octavo.devices import CPU
 from octavo.formats import U8, WEIGHTS, Format, Quantised, named_format
 from octavo.ggml import QUANTISABLE, holds_blocks, inputs_of

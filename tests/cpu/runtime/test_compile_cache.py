@@ -10,7 +10,7 @@ import octavo
 # Its status is a number in the source, so stale code shows.
 PROGRAM = """
     import ctypes, sys
-    from octavo.cpu.bounds import Bounds, check_indices, np, rows_of
+    from octavo.cpu.rowwise.bounds import Bounds, check_indices, np, rows_of
     job = Bounds.pack(rows_of(indices := np.full((1, 1), 5)), 1, 0, 5)
     status = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(check_indices.address())(job, 0, 0)
     print(status, "compiled" if "numba" in sys.modules else "loaded")
@@ -29,7 +29,7 @@ def test_a_later_process_compiles_nothing(start):
 def test_edited_source_is_compiled_afresh(start, tmp_path):
     copy = shutil.copytree(Path(octavo.__file__).parent, tmp_path / "source/octavo")
     assert start(PYTHONPATH=str(copy.parent)) == "1 compiled"
-    kernels, helper = copy / "cpu/bounds.py", copy / "cpu/simd/view.py"
+    kernels, helper = copy / "cpu/rowwise/bounds.py", copy / "cpu/simd/view.py"
     kernels.write_text(kernels.read_text().replace("return row + 1", "return row + 70"))
     assert start(PYTHONPATH=str(copy.parent)) == "70 compiled"
     helper.write_text(helper.read_text() + "\n")

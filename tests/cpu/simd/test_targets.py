@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from octavo.cpu import projection
 from octavo.cpu.attention.kernel import attend
-from octavo.cpu.pages import PageFormat
-from octavo.cpu.product import TILE_ROWS
+from octavo.cpu.gemm.microkernel import TILE_ROWS
+from octavo.cpu.kv.pages import PageFormat
+from octavo.cpu.linear import projection
 from octavo.cpu.runtime import claim
 from octavo.cpu.simd import host, llvm
 from octavo.cpu.simd.arm import NEON, NEON_DOT

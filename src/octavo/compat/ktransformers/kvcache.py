@@ -15,8 +15,8 @@ from octavo.compat.addresses import array_at
 from octavo.compat.ktransformers.retrieval import AnchorType, RetrievalType, Retriever
 from octavo.compat.ktransformers.tasks import Task
 from octavo.compat.ktransformers.weights import format_of
-from octavo.cpu.pages import fits_sheets
-from octavo.formats import F32, FLOATS, INT4, INT8, QUANTISED, Coded
+from octavo.cpu.kv.pages import fits_sheets
+from octavo.formats import F32, FLOATS, INT4, INT8, QUANTISED, QuantisedKV
 from octavo.ops.attending import Options
 from octavo.ops.page_pool import PagePool
 from octavo.tracing import methods_untraced
@@ -84,7 +84,7 @@ class KVCache:
         if self._q_heads % self._kv_heads:
             raise ValueError(f"q_head_num must be a multiple of kv_head_num, not {self._q_heads} to {self._kv_heads}")
         named = format_of(config.kv_type, "kv_type", _KV_TYPES)
-        if isinstance(stored := _CODES.get(named.name, named), Coded) and not fits_sheets(self._block_len):
+        if isinstance(stored := _CODES.get(named.name, named), QuantisedKV) and not fits_sheets(self._block_len):
             raise ValueError(
                 f"a quantised kv_type needs a block_len of 16, 32 or a multiple of 64, not {self._block_len}"
             )

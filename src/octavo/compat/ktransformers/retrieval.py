@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from octavo.arguments import whole_number
-from octavo.cache.sparse import SCOPES, choosers_in
-from octavo.cpu.batches import AnyBatch
-from octavo.cpu.pages import fits_sheets
-from octavo.cpu.retrieval.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.retrieval.launches import NarrowedBatch, PageIndex
+from octavo.cache.sparse import SCOPES, head_groups_in
+from octavo.cpu.kv.batches import AnyBatch
+from octavo.cpu.kv.pages import fits_sheets
 from octavo.cpu.runtime.memory import reserve_array, round_up
 from octavo.cpu.simd import GRANULE
+from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
+from octavo.cpu.sparse.launches import NarrowedBatch, PageIndex
 from octavo.formats import F16, F32
 from octavo.ops.attending import Options
 from octavo.ops.page_pool import PagePool
@@ -63,14 +63,14 @@ class Retriever:
     ) -> Any:
         """`counts` are of the blocks to pick, the first blocks and the local ones."""
         config, (table, lengths), pages = self._config, tables, self._pool.pages
-        choosers, index = choosers_in(SCOPES[config.retrieval_type], pages.heads, config.q_head_num), self.index
+        head_groups, index = head_groups_in(SCOPES[config.retrieval_type], pages.heads, config.q_head_num), self.index
         fresh = token % config.token_step == 0 and layer % config.layer_step == config.layer_offset
         slot, most_pages = layer // config.layer_step, max(pages.page_count, table.shape[1])
         policy = _PLAIN_POLICY | dict(zip(("picks", "first_pages", "local_pages"), counts, strict=True))
-        policy |= {"choosers": choosers, "slot": slot, "source_slot": slot, "may_choose": fresh}
+        policy |= {"head_groups": head_groups, "slot": slot, "source_slot": slot, "may_choose": fresh}
         choices = [self._choices[row] for row in range(len(lengths))]
         for own, row, length in zip(choices, table, lengths, strict=True):
-            own.make_room(self._shape.layers, choosers, most_pages)
+            own.make_room(self._shape.layers, head_groups, most_pages)
             if fresh and "_dynamic" in vars(self):
                 (anchors, stamps), blocks = self._dynamic, row[: length // pages.page_size]
                 current = np.where(stamps[blocks, layer] == pages.versions[blocks, layer] + 1, blocks, -1)

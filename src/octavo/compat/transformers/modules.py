@@ -17,7 +17,7 @@ from octavo.arrays import like
 from octavo.compat.transformers.attention import without_backward
 from octavo.compat.transformers.stand_ins import Swapper
 from octavo.compat.transformers.watch import Replacement, Watch
-from octavo.cpu.panels import Panels
+from octavo.cpu.linear.panels import Panels
 from octavo.formats import F32, Format, named_format
 from octavo.models.config import ACTIVATIONS
 from octavo.models.packing import table_format

@@ -7,9 +7,9 @@ to right, so a row's bits do not depend on how the work is shared out. A *piece*
 A work item is one piece, or a run of small ones, each of which prefetches for the next.
 """
 
-from octavo.cpu.batches import Entry
-from octavo.cpu.pages import SHEET_TOKENS, Pages
-from octavo.cpu.rows import Rows
+from octavo.cpu.kv.batches import Entry
+from octavo.cpu.kv.pages import SHEET_TOKENS, Pages
+from octavo.cpu.rowwise.rows import Rows
 from octavo.cpu.simd import Bytes, Floats, Int64s, Record, native
 
 BLOCK = SHEET_TOKENS

@@ -2,7 +2,7 @@
 
 from octavo.cpu.attention import sheets, strides
 from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, skips_pages, spans_of
-from octavo.cpu.attention.desk import (
+from octavo.cpu.attention.scratch import (
     BAND_ROWS,
     TOKENS_AHEAD,
     Desk,
@@ -15,9 +15,9 @@ from octavo.cpu.attention.desk import (
 )
 from octavo.cpu.attention.softmax import PREFETCHED_BYTES, Row, bias, hide_outside, weigh
 from octavo.cpu.attention.state import LOWEST, REFERENCE, VALUES, clear, finish, merge, set_logit
-from octavo.cpu.pages import PageFormat
-from octavo.cpu.product import dot_for
-from octavo.cpu.rows import prefetch_row, read_number
+from octavo.cpu.gemm.microkernel import dot_for
+from octavo.cpu.kv.pages import PageFormat
+from octavo.cpu.rowwise.rows import prefetch_row, read_number
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.simd import GRANULE, View, native, outlined, unrolled
 from octavo.cpu.simd.system import atomic_add
@@ -85,14 +85,14 @@ def _attend_span(
     first_row: int,
     stop_row: int,
     states: View,
-    careful: bool,
+    nan_safe: bool,
 ) -> None:
-    """Fill some rows' states from one span of keys. `careful` takes one row, and keeps hidden values out of it."""
+    """Fill some rows' states from one span of keys. `nan_safe` takes one row, and keeps hidden values out of it."""
     rows, head_rows = Row.at(desk.rows), Unit.at(desk.unit).rows
     for number in range(first_row, stop_row):
         clear(states.row(number))
     head, band, last_row = first_row // head_rows, desk.band, min(stop_row, first_row + head_rows)
-    band.heads, band.careful = 1 if careful else Unit.at(desk.unit).heads, 1 if careful else 0
+    band.heads, band.nan_safe = 1 if nan_safe else Unit.at(desk.unit).heads, 1 if nan_safe else 0
     low, high = first_row, first_row  # the first head's rows that see the block
     for start in range(span * SPAN, min((span + 1) * SPAN, desk.here.stop_key), BLOCK):
         while low < last_row and rows[low].stop_key <= start:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from octavo.cpu.attention.arguments import MOST_UNIT_ROWS, Attention, Options, Piece, Plan, Unit
-from octavo.cpu.attention.desk import BAND_ROWS
+from octavo.cpu.attention.attention_mass import masses_launch
 from octavo.cpu.attention.kernel import attend
-from octavo.cpu.attention.masses import masses_launch
 from octavo.cpu.attention.plan import plan_attention
-from octavo.cpu.batches import AnyBatch
-from octavo.cpu.pages import AnyPages
-from octavo.cpu.rows import NO_ROWS, rows_of
+from octavo.cpu.attention.scratch import BAND_ROWS
+from octavo.cpu.kv.batches import AnyBatch
+from octavo.cpu.kv.pages import AnyPages
+from octavo.cpu.rowwise.rows import NO_ROWS, rows_of
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Launch, check_launch, planned_launch
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of, round_up, workspace
@@ -62,7 +62,7 @@ def launches(
 ) -> list[Launch]:
     """`masses` is an array for the sums of the softmax's weights, and how many keys share each."""
     heads, rows, threads = queries.shape[-2], queries.size // pages.key_dim, thread_count()
-    unit_heads = max(pages.heads, batch.choosers)
+    unit_heads = max(pages.heads, batch.head_groups)
     unit_rows, pieces_at, items_at, partials_at = _plan_offsets(rows, batch.most_sequences * unit_heads, threads)
     space = workspace(partials_at + _PARTIAL_BYTES)
     start = space.address
@@ -84,7 +84,7 @@ def launches(
     lse_address = 0 if lse is None else address_of(lse)
     call = Attention.pack(
         *(rows_of(queries), rows_of(out), lse_address, rows // heads, unit_heads, heads // unit_heads),
-        *(batch.choosers > 1, layer, pages.record, batch.address, options, plan),
+        *(batch.head_groups > 1, layer, pages.record, batch.address, options, plan),
     )
     arrays = queries, out, lse, pages, batch, scoring, space
     return [

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from octavo.cpu.attention.state import LOWEST
-from octavo.cpu.row_launches import Share, item_rows, row_launch, streamed
-from octavo.cpu.rows import Rows, is_plain, locate, read_row, rows_of, write_row
+from octavo.cpu.rowwise.row_launches import Share, item_rows, row_launch, streamed
+from octavo.cpu.rowwise.rows import Rows, is_plain, locate, read_row, rows_of, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import Launch
 from octavo.cpu.runtime.memory import address_of

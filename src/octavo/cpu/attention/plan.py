@@ -13,8 +13,8 @@ from octavo.cpu.attention.arguments import (
     visible_keys,
 )
 from octavo.cpu.attention.state import VALUES, clear, finish
-from octavo.cpu.batches import Batch, entry_of, keys_fault
-from octavo.cpu.pages import Spacing
+from octavo.cpu.kv.batches import Batch, entry_of, keys_fault
+from octavo.cpu.kv.pages import Spacing
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.launch import WORK_PER_THREAD, Extent
 from octavo.cpu.simd import View, native

@@ -3,12 +3,12 @@
 from typing import Any
 
 from octavo.cpu.attention.arguments import Attention
-from octavo.cpu.attention.desk import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
-from octavo.cpu.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
-from octavo.cpu.product import DEPTH_STEP, multiply
-from octavo.cpu.rounding import round_left
+from octavo.cpu.attention.scratch import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
+from octavo.cpu.gemm.kv_lhs import round_left
+from octavo.cpu.gemm.microkernel import DEPTH_STEP, multiply
+from octavo.cpu.kv.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
-from octavo.formats import Coded
+from octavo.formats import QuantisedKV
 
 
 @native
@@ -35,7 +35,7 @@ def _panel_to_fetch(formats: PageFormat, call: Attention, place: Place, position
 
 @unrolled
 def _has_coded_values(formats: PageFormat) -> bool:
-    return isinstance(formats.values, Coded)
+    return isinstance(formats.values, QuantisedKV)
 
 
 @native
@@ -49,7 +49,7 @@ def _score_sheet(
 ) -> None:
     (width, upcoming), rows, depth = rest, desk.band.rows, call.pages.geometry.key_depth
     keys = key_panel(call.pages, formats, sheet)
-    if isinstance(formats.keys, Coded):
+    if isinstance(formats.keys, QuantisedKV):
         queries, keys, upcoming = round_left(queries, keys, rows, depth, False, upcoming, desk.rest)
     multiply(scores, queries, keys, rows, depth, width, False, upcoming)
 
@@ -77,7 +77,7 @@ def _add_floats(
     call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
 ) -> None:
     depth, width = round_up(tokens, DEPTH_STEP), call.pages.geometry.value_width
-    if desk.band.careful:
+    if desk.band.nan_safe:
         values = without_hidden_tokens(values, weights, depth, width, desk.spare)
     multiply(sums, weights, values, desk.band.rows, depth, width, True, upcoming)
 
@@ -88,7 +88,7 @@ def _add_codes(
 ) -> None:
     geometry, rows = call.pages.geometry, desk.band.rows
     left, codes, upcoming = round_left(
-        weights, values, rows, geometry.sheet_tokens, desk.band.careful != 0, upcoming, desk.rest
+        weights, values, rows, geometry.sheet_tokens, desk.band.nan_safe != 0, upcoming, desk.rest
     )
     multiply(sums, left, codes, rows, geometry.sheet_tokens, geometry.value_width, True, upcoming)
 

@@ -2,7 +2,7 @@
 
 from octavo.cpu.attention.arguments import BLOCK, Options
 from octavo.cpu.attention.state import LOWEST, NEGATIVE_INFINITY, REFERENCE
-from octavo.cpu.rows import read_row
+from octavo.cpu.rowwise.rows import read_row
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Record, View, fma, iota, maximum, native, outlined, unrolled, where
 from octavo.cpu.simd.dots import Dot

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from octavo.cpu.rows import Rows, write_row
+from octavo.cpu.rowwise.rows import Rows, write_row
 from octavo.cpu.simd import GRANULE, View, fma, native, outlined, zeros
 from octavo.cpu.simd.math import log, softmax_weight
 

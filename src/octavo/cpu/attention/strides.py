@@ -7,12 +7,12 @@ transposed, one head's block at a time, into a panel that stays in the nearest c
 from dataclasses import replace
 from typing import Any
 
-from octavo.cpu.along import COLUMN_OVERRUN, PARTIAL_FLOATS
 from octavo.cpu.attention.arguments import BLOCK, Attention, Unit
-from octavo.cpu.attention.desk import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
-from octavo.cpu.packing import COLUMN_RUNS, NO_RUNS, pack, run_length
-from octavo.cpu.pages import PageFormat, Strided, key_panel, value_panel
-from octavo.cpu.product import DEPTH_STEP, TILE_ROWS, multiply
+from octavo.cpu.attention.scratch import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
+from octavo.cpu.gemm.along_lanes import COLUMN_OVERRUN, PARTIAL_FLOATS
+from octavo.cpu.gemm.microkernel import DEPTH_STEP, TILE_ROWS, multiply
+from octavo.cpu.gemm.panel_copy import COLUMN_RUNS, NO_RUNS, pack, run_length
+from octavo.cpu.kv.pages import PageFormat, Strided, key_panel, value_panel
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Bytes, Int64s, Record, View, iota, native, outlined, view_at, zeros
 from octavo.cpu.simd.scattered import column_panel, row_panel, runs
@@ -172,13 +172,13 @@ def _multiply_values(
     stage, geometry, spacing = Stage.at(desk.rest), call.pages.geometry, call.pages.values.spacing
     base, tokens, width = band.head * spacing.head_stride, stage.values.tokens, geometry.value_width
     depth, whole_rows = round_up(band.stop - band.start, DEPTH_STEP), geometry.value_dim == width
-    if spacing.runs == COLUMN_RUNS and whole_rows and band.rows <= _MOST_ROWS_IN_PLACE and not band.careful:
+    if spacing.runs == COLUMN_RUNS and whole_rows and band.rows <= _MOST_ROWS_IN_PLACE and not band.nan_safe:
         multiply(sums, weights, row_panel(formats.values, base, tokens), band.rows, depth, width, True, upcoming)
         return
     panel, (early, late) = value_panel(call.pages, formats, 0, stage.sheet), _split(upcoming, stage.values, depth)
     kind_of_runs = NO_RUNS if desk.here.entry.start % run_length(panel, spacing.runs) else spacing.runs
     pack(panel, base, tokens, stage.values.dims, depth, geometry.value_dim, kind_of_runs, early)
-    if band.careful:
+    if band.nan_safe:
         panel = without_hidden_tokens(panel, weights, depth, width, desk.spare)
     multiply(sums, weights, panel, band.rows, depth, width, True, late)
 

@@ -38,13 +38,20 @@ def threads_for(work: int) -> int:
     return 1 + work // WORK_PER_THREAD
 
 
-def launch(function: int, arguments: bytes, arrays: Any, items: int, threads: int) -> Launch:
-    """Work whose extent follows from shapes."""
+def _check_scratch(size: int) -> None:
+    if size > SCRATCH_BYTES:
+        raise AssertionError(f"a launch needs {size:,} bytes of scratch, but a thread has {SCRATCH_BYTES:,}")
+
+
+def launch(function: int, arguments: bytes, arrays: Any, items: int, threads: int, *, scratch: int = 0) -> Launch:
+    """Work whose extent follows from shapes. `scratch` is the most bytes of a thread's scratch that an item uses."""
+    _check_scratch(scratch)
     return Launch(Header.pack(function, len(arguments), items, threads, 0) + arguments, arrays, None)
 
 
-def planned_launch(function: int, arguments: bytes, arrays: Any, extent: int) -> Launch:
+def planned_launch(function: int, arguments: bytes, arrays: Any, extent: int, *, scratch: int = 0) -> Launch:
     """Work whose extent an earlier launch writes at the address `extent`."""
+    _check_scratch(scratch)
     return Launch(Header.pack(function, len(arguments), 0, 0, extent) + arguments, arrays, None)
 
 

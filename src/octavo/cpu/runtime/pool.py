@@ -50,7 +50,7 @@ class ThreadPool:
         self._blocks.append(scratch := reserve(2 * threads * SCRATCH_BYTES))
         self._halted = self._block()
         self._state = self._block(
-            claim.Pool.of(
+            claim.Pool.pack(
                 threads=threads,
                 seats=self._block(b"".join(seats)),
                 scratch=address_of(scratch),

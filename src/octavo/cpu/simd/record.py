@@ -11,6 +11,17 @@ from octavo.cpu.simd.view import View
 from octavo.formats import F32, I64, U8
 
 
+def _packer(record: str, fields: list[str], layout: struct.Struct) -> Callable[..., bytes]:
+    """A function with a parameter for each field, so that Python itself refuses a missing or an unknown one.
+
+    It is generated from source, as a dataclass's `__init__` is, since a loop over keywords would slow every small call.
+    """
+    names = ", ".join(fields)
+    scope: dict[str, Any] = {"_pack": layout.pack}
+    exec(f"def {record}({names}): return _pack({names})", scope)
+    return scope[record]
+
+
 class RecordClass(CompileTime, type):
     """Lets kernels name a record's class, as in `Item.at(memory)`."""
 
@@ -24,7 +35,7 @@ class Record(Value, metaclass=RecordClass):
     """
 
     size: ClassVar[int]
-    pack: ClassVar[Callable[..., bytes]]  # from the fields in order; quicker than `of`
+    pack: ClassVar[Callable[..., bytes]]  # takes every field by keyword
     _fields: ClassVar[dict[str, tuple[int, Any]]]
     memory: View
 
@@ -34,11 +45,8 @@ class Record(Value, metaclass=RecordClass):
             kind, detail = get_args(annotation) or (annotation, 1)  # a view's format, or a count of records
             cls._fields[name] = struct.calcsize(layout), detail if kind is View else kind
             layout += f"{kind.size * detail}s" if isinstance(kind, RecordClass) else "f4x" if kind is float else "q"
-        cls.size, cls.pack = struct.calcsize(layout), struct.Struct(layout).pack
-
-    @classmethod
-    def of(cls, **fields: Any) -> bytes:
-        return cls.pack(*[fields[name] for name in cls._fields])
+        cls.size = struct.calcsize(layout)
+        cls.pack = staticmethod(_packer(cls.__name__, list(cls._fields), struct.Struct(layout)))
 
     @classmethod
     def words(cls, *names: str) -> list[int]:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from octavo.gpu.attention.sweep import Source, State, Tile, sweep
 from octavo.gpu.batches import Plan, Table, open_plan, owner_of, pages_of
-from octavo.gpu.numbers import INFINITY, LOG2_E, LOWEST, is_finite, put, split, spoil
+from octavo.gpu.numbers import INFINITY, LOG2_E, LOWEST, invalidate, is_finite, put, split
 from octavo.gpu.pages import Memory
 from octavo.gpu.rows import Rows, cells, locate
 
@@ -234,6 +234,6 @@ def attend(
         address = tl.load(table.tails + own) + tail_offset
         state = _sweep_tail(state, tile, address, head, length // PAGE * PAGE, first, stop, VARIANT)
 
-    state = State(state.reference, spoil(state.total, wild | (claimed_length < 0)), state.sums)
+    state = State(state.reference, invalidate(state.total, wild | (claimed_length < 0)), state.sums)
     partial = (tl.load(plan.first_partial + sequence) + number) * VARIANT.heads + head
     _deliver(state, out, results, index, partial, rows - first_row, pieces, VARIANT)

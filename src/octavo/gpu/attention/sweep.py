@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octavo.gpu.numbers import INFINITY, LOG2_E, LOWEST, is_finite, multiply, split, spoil
+from octavo.gpu.numbers import INFINITY, LOG2_E, LOWEST, invalidate, is_finite, multiply, split
 from octavo.gpu.pages import Memory, read_tile
 
 
@@ -145,7 +145,7 @@ def sweep(
             v = read_tile(source.v, LAYOUT.values, *block, 0, VARIANT.value_width, VARIANT.heads, PAGE)
         if CAREFUL:
             finite = is_finite(v)
-            weights = spoil(weights, (tl.min(finite.to(tl.int32), 1) == 0)[None, :] & (logits > -INFINITY))
+            weights = invalidate(weights, (tl.min(finite.to(tl.int32), 1) == 0)[None, :] & (logits > -INFINITY))
             v = tl.where(finite, v, tl.zeros_like(v))
         sums = multiply(split(weights, v.dtype, VARIANT.exact_values), v, sums * decay[:, None])
     return State(reference, total, sums)

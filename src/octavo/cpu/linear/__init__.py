@@ -1,0 +1,1 @@
+"""Linear layers, gated MLPs and mixtures of experts: packed weights, their GEMMs and the epilogues."""
