@@ -8,7 +8,7 @@ PEERS := build/peers/bin
 GENAI := build/genai/bin
 LLAMA := build/llama.cpp
 
-.PHONY: run test lint bench peers gpu
+.PHONY: run test quick lint bench peers gpu
 
 run: $(BIN)/octavo
 	@$(BIN)/octavo generate -- "$$PROMPT"
@@ -16,6 +16,10 @@ run: $(BIN)/octavo
 # Every core has a test of its own, so libraries' idle threads must not spin.
 test: $(BIN)/pytest
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+
+# The fastest target alone, and none of the tests that start processes, interpret Triton or fuzz.
+quick: $(BIN)/pytest
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal -m "not gpu and not slow"
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

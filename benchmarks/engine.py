@@ -19,6 +19,7 @@ from programs import NEW_TOKENS, Job, octavo_rates, open_llm
 import octavo
 from octavo.bench.timing import peak_rate, read_bandwidth
 from octavo.compat.transformers import patch
+from octavo.models.blocks import RoutedFeedForward
 
 _PILOT = Job(SMOLLM, True, 2048)
 
@@ -32,10 +33,14 @@ def _fastest_cache(peer: Any) -> str:
 def _limits(llm: octavo.LLM, job: Job) -> np.ndarray:
     """Tokens a second, of the prompt and of generation, if nothing but the products or their reading took time."""
     config, parts = llm.config, []
-    for layer in llm.decoder.layers:
-        parts += [(linear.weights, 1) for linear in (*layer.qkv, layer.output)]
-        parts += [(panels, config.choices / config.experts if layer.router else 1) for panels in layer.mlp.weights]
-    head, stored = llm.vocabulary.head.weights, llm.decoder.layers[0].output.weights.format
+    for block in llm.decoder.blocks:
+        attention, feed_forward = block.mixer.part, block.feed_forward.part
+        parts += [(linear.weights, 1) for linear in (*attention.qkv, attention.output)]
+        if isinstance(feed_forward, RoutedFeedForward):
+            parts += [(panels, config.experts.top_k / config.experts.total) for panels in feed_forward.experts.weights]
+        else:
+            parts += [(panels, 1) for panels in feed_forward.mlp.weights]
+    head, stored = llm.vocabulary.head.weights, attention.output.weights.format
     bandwidth, peak, cache_peak = read_bandwidth(), peak_rate(stored), peak_rate(llm.cache.formats.keys)
     layer_bytes, bits = sum(panels.memory.nbytes * share for panels, share in parts), stored.bits
     multiplying, head_multiplying = (16 * size / bits / peak for size in (layer_bytes, head.memory.nbytes))

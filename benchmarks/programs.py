@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import octavo
-from octavo.models.endings import Endings
+from octavo.models.text.endings import Endings
 
 NEW_TOKENS = 32
 MEGABYTE = 1e6

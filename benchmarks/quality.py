@@ -20,7 +20,7 @@ from octavo import Sparse
 from octavo.bench.cases import AttentionCase
 from octavo.bench.timing import interleave
 from octavo.formats import CACHED, F16, named_format
-from octavo.models.decoder import Activations
+from octavo.models.blocks import ForwardPass
 
 MODELS = {"SmolLM2": SMOLLM, "granite": GRANITE}
 _TEXT = "\n".join(dict.fromkeys(topics.values()))  # Python's reference manual
@@ -70,16 +70,15 @@ class Decoding:
         for sequence, prefix in zip(originals, prefixes, strict=True):
             step = cache.extend([sequence], [len(prefix)])
             for layer in range(config.layers):
-                cache.write(layer, *llm.cache.read(layer, prefix.held_in(llm._prefixes).sequence), step)
+                cache.write(layer, *llm.cache.read(layer, prefix.sequence_in(llm._prefixes).sequence), step)
         self.sequences = [cache.fork(sequence) for sequence in originals for _ in range(forks)]
 
     def logits(self, tokens: Any) -> np.ndarray:
         """After one more token in each sequence."""
-        decoder, step = self.llm.decoder, self.cache.extend(self.sequences, [1] * len(tokens))
-        x = Activations(self.llm.config, len(tokens))
-        x.begin(self.llm.vocabulary.embed(np.array(tokens)), step.positions)
-        decoder(x, self.cache, step, self.sparse)
-        return self.llm.vocabulary.head(decoder.normed(x.hidden))
+        step = self.cache.extend(self.sequences, [1] * len(tokens))
+        forward = ForwardPass(self.llm.config, len(tokens), self.cache, step, self.sparse)
+        forward.begin(self.llm.vocabulary.embed(np.array(tokens)), step.positions)
+        return self.llm.vocabulary.head(self.llm.decoder(forward))
 
 
 def _prefix(llm: octavo.LLM, name: str, prompt: Any) -> octavo.Prefix:

@@ -12,7 +12,7 @@ from programs import MEGABYTE, output
 
 import octavo
 from octavo.cli.answering import DEFAULT_MODEL
-from octavo.models.spelling import TextStream
+from octavo.models.text.spelling import TextStream
 
 _CHUNK = 512
 _TOKENS = np.random.default_rng(0).standard_normal((_CHUNK, 8, 64), np.float32)

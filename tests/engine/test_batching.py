@@ -96,7 +96,7 @@ def test_a_failed_step_or_a_fork_in_the_midst_of_one_loses_no_other_request(tiny
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.decoder.layers[0], "mlp", fork_and_fail)
+        patch.setattr(llm.decoder.blocks[0].feed_forward.part, "mlp", fork_and_fail)
         llm.generate(TEXT[3:99])
     assert first + "".join(stream) == expected.text
     assert os.waitpid(children[0], 0)[1] == 0

@@ -1,4 +1,5 @@
 import gc
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -76,7 +77,7 @@ def test_any_history_serves_only_the_right_pages_and_leaks_none(data):
 def test_an_interrupted_step_leaves_nothing_to_reuse(tiny_model, monkeypatch):
     llm, expected = octavo.LLM(tiny_model), octavo.LLM(tiny_model).generate(TEXT, 5)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(llm.decoder.layers[0], "mlp", lambda *_, **__: 1 / 0)
+        patch.setattr(llm.decoder.blocks[0].feed_forward.part, "mlp", lambda *_, **__: 1 / 0)
         llm.generate(TEXT, 5)
     assert llm.generate(TEXT, 5) == expected
 
@@ -202,7 +203,7 @@ def test_weights_that_are_overwritten_after_loading_are_never_taken_for_the_mode
 
 
 def save_as_before_files_had_whole_identities(prefix, path):
-    held, tokens = prefix.held_in(prefix._owner), {"token_ids": np.int32(prefix.token_ids)}
+    held, tokens = prefix.sequence_in(prefix._owner), {"token_ids": np.int32(prefix.token_ids)}
     prefix._owner.cache.save_with(held.sequence, path, tokens, {"role": prefix.role, "digest": prefix.digest})
 
 
@@ -224,3 +225,14 @@ def test_an_older_file_is_refused_only_if_its_keys_are_wrong(tiny_model, tmp_pat
     del weights["lm_head.weight"]
     save_file(weights, folder / "model.safetensors")
     assert with_head.cache.model_id == octavo.LLM(folder).cache.model_id
+
+
+def test_the_identities_in_saved_files_never_change(tmp_path):
+    """If this fails, files that users have saved would be refused."""
+    folder = sine_model(tmp_path)
+    gguf_path = save_gguf(folder)
+    model = {"type": "BPE", "vocab": {"<|start|>": 0, "<|end|>": 1, "a": 2, "aa": 3}, "merges": [["a", "a"]]}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model}))
+    notes = [octavo.LLM(each)._identity.notes(is_chat=True) for each in (folder, gguf_path)]
+    hashes = [each[name][:12] for each in notes for name in ("checkpoint_id", "tokenizer_id")]
+    assert hashes == ["02587012a01d", "ff7e02d718fa", "3538441dacc5", "8414d65a1fb4"]

@@ -15,8 +15,7 @@ from support.tiny_gguf import save_gguf, with_keys
 from support.tiny_model import EXPERTS, FAMILIES, edit_json, save_tiny_model, their_logits
 
 import octavo
-from octavo.models.architectures import ARCHITECTURES
-from octavo.models.config import parse_config
+from octavo.models import families
 
 TOKENS = np.random.default_rng(0).integers(258, size=300).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300}
@@ -47,13 +46,13 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", families.FAMILIES)
 def test_every_field_that_transformers_reads_is_read(kind):
     """It fails when a release of transformers gives a family a new field."""
     config = transformers.AutoConfig.for_model(kind)
     source = inspect.getsource(importlib.import_module(type(config).__module__.replace("configuration_", "modeling_")))
     theirs = {field.name for field in dataclasses.fields(config)} | set(re.findall(r'config(?:\.|, ")(\w+)', source))
-    assert theirs - parse_config(kind, config.to_dict()).fields_read - WITHOUT_EFFECT == set()
+    assert theirs - families.recognise(kind, config.to_dict()).fields_read - WITHOUT_EFFECT == set()
 
 
 def test_fields_that_only_describe_a_model_are_passed_over(folder, tiny_model):

@@ -20,7 +20,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_p
 
 
 def type_of(llm):
-    return llm.decoder.layers[0].output.weights.format.name
+    return llm.decoder.blocks[0].mixer.part.output.weights.format.name
 
 
 def assert_same_logits(folder):

@@ -10,8 +10,8 @@ from support.tiny_gguf import finish, save_gguf
 from support.tiny_model import EXPERTS, FAMILIES, WHOLE_BLOCKS, save_tiny_model, their_logits
 
 import octavo
-from octavo.models.gguf_file import GgufFile
-from octavo.models.gguf_tokenizer import gguf_tokenizer
+from octavo.models.loading.gguf_file import GgufFile
+from octavo.models.loading.gguf_tokenizer import gguf_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(258, size=80).tolist()
 CHAT = [{"role": "user", "content": "Sé breve <|end|>"}]
@@ -44,7 +44,7 @@ def test_each_matrix_keeps_its_type(tmp_path):
     types = {"attn_v": "F16", "ffn_up": "Q5_1", "attn_output": "BF16"}
     path = save_gguf(save_tiny_model(tmp_path, **WHOLE_BLOCKS), lambda name: types.get(name.split(".")[-2], "Q8_0"))
     llm, exact = octavo.LLM(path), their_logits(tmp_path, TOKENS).numpy()
-    assert [linear.weights.format.name for linear in llm.decoder.layers[1].qkv] == ["q8_0", "f16"]
+    assert [linear.weights.format.name for linear in llm.decoder.blocks[1].mixer.part.qkv] == ["q8_0", "f16"]
     for model in llm, octavo.LLM(path, "f32"):
         assert np.abs(model.logits(TOKENS) - exact).mean() < 0.1 * np.abs(exact).mean()
 

@@ -5,9 +5,9 @@ import transformers
 from support.tiny_model import TEMPLATE, edit_json
 
 import octavo
-from octavo.models.hf_tokenizer import read_tokenizer
-from octavo.models.source import Source
-from octavo.models.spelling import TextStream
+from octavo.models.loading.hf_tokenizer import read_tokenizer
+from octavo.models.loading.source import Source
+from octavo.models.text.spelling import TextStream
 
 CHAT = [{"role": "system", "content": "Sé breve."}, {"role": "user", "content": "{{ 7 * 7 }} {% raw %} 你好\n"}]
 

@@ -14,11 +14,11 @@ from support.tiny_model import edit_json
 from support.tiny_tokenizers import KINDS, sentencepiece, use_tokenizer
 
 import octavo
-from octavo.models.gguf_file import GgufFile
-from octavo.models.gguf_tokenizer import gguf_tokenizer
-from octavo.models.hf_tokenizer import read_tokenizer
-from octavo.models.source import Source
-from octavo.models.spelling import TextStream
+from octavo.models.loading.gguf_file import GgufFile
+from octavo.models.loading.gguf_tokenizer import gguf_tokenizer
+from octavo.models.loading.hf_tokenizer import read_tokenizer
+from octavo.models.loading.source import Source
+from octavo.models.text.spelling import TextStream
 
 TYPES = gguf.TokenType
 

@@ -49,7 +49,8 @@ class Meter:
         self._request = Request([], 0)
 
     def on_step(self, request: Request) -> None:
-        self._request, self._latest = request, time.perf_counter()
+        self._request = request
+        self._latest = time.perf_counter()
         if request.cached <= request.prompt_length:
             self._answered = self._latest
         if request.cached >= request.prompt_length:
@@ -76,12 +77,12 @@ class Meter:
 
 
 def sampling_among(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's options that are for sampling, checked before a model takes time to load."""
+    """Pick out a command's sampling options, and check them before a model takes time to load."""
     return vars(Sampling(**{name: options[name] for name in vars(Sampling()) if name in options}))
 
 
 def _join_ranks() -> Any:
-    """torchrun's group. Only its first rank prints anything but errors."""
+    """Join torchrun's process group, and return it. Only the first rank prints anything but errors."""
     from torch import distributed
 
     try:
@@ -90,7 +91,8 @@ def _join_ranks() -> Any:
         raise RankError(f"the ranks could not connect: {error}") from error
     atexit.register(distributed.destroy_process_group)
     if distributed.get_rank():
-        notes.quiet, sys.stdout = True, open(os.devnull, "w")  # noqa: SIM115  (it lasts as long as the process)
+        notes.quiet = True
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115  (it lasts as long as the process)
     return distributed.group.WORLD
 
 
@@ -107,7 +109,7 @@ def open_llm(model: str, weights: str | None, kv: str | None, sparse: float | No
 
 
 def print_answer(llm: LLM, prompt: Prompt, said: list[str], max_tokens: int, **settings: Any) -> None:
-    """`said` gets each piece that is printed, so the caller has them even after an interruption."""
+    """Stream an answer to standard output. `said` gets each piece, so the caller has them even after Ctrl-C."""
     with closing(Meter()) as meter, llm.stream(prompt, max_tokens, on_step=meter.on_step, **settings) as pieces:
         for piece in pieces:
             said.append(piece)

@@ -66,7 +66,8 @@ def chat(
         if line.strip() == "/clear":
             messages = opening
             continue
-        asked, said = [*messages, {"role": "user", "content": line}], list[str]()
+        asked = [*messages, {"role": "user", "content": line}]
+        said: list[str] = []
         try:
             answering.print_answer(llm, asked, said, max_tokens, **sampling)
         except (KeyboardInterrupt, ValueError) as error:

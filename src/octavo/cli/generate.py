@@ -21,7 +21,10 @@ def _as_prompt(llm: LLM, text: str) -> Prompt:
 
 
 def _document(llm: LLM, state: Path, text: str) -> Prefix:
-    """What the state file holds, unless `text` is another document. A file that cannot be loaded is never replaced."""
+    """Load the state file, or read `text` and save it there if that is another document.
+
+    A file that cannot be loaded is never replaced.
+    """
     if state.exists() or not text:
         prefix = llm.load(state)
         if not text or prefix.digest == digest_of(text):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from octavo.engine.sampling import Sampling, log_probabilities
-from octavo.models.spelling import TextStream
-from octavo.models.tokenizer import Tokenizer
+from octavo.models.text.spelling import TextStream
+from octavo.models.text.tokenizer import Tokenizer
 
 _FIRST_SURROGATE = 0xD800
 

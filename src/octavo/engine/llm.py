@@ -1,8 +1,6 @@
 """LLM: a model and its cache, and the requests that callers make of them."""
 
 import os
-import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,14 +22,14 @@ from octavo.engine.prompts import Encoder, Messages, Prompt, as_list, checked_me
 from octavo.engine.reply import OnStep, Reply, follow
 from octavo.engine.request import Completion, Request, SharedStart
 from octavo.engine.runner import Runner
-from octavo.engine.sampling import Sampling
+from octavo.engine.sampling import Generators, Sampling
 from octavo.engine.scheduler import Scheduler
 from octavo.errors import OctavoError
-from octavo.models.fingerprint import Fingerprinting
-from octavo.models.joining import common_length
-from octavo.models.loading import open_model
-from octavo.models.packing import cache_type, pack_model, weights_format
-from octavo.models.tokenizer import Tokenizer
+from octavo.models.loading.fingerprint import Fingerprinting
+from octavo.models.loading.opening import open_model
+from octavo.models.loading.packing import pack_model, weights_format
+from octavo.models.text.joining import common_length
+from octavo.models.text.tokenizer import Tokenizer
 from octavo.tracing import methods_untraced
 
 _LEAST_DEFAULT_CAPACITY = 1 << 16
@@ -82,10 +80,11 @@ class LLM:
         capacity = None if capacity is None else whole_number(capacity, "capacity", 1)
         opened = open_model(model)
         self.config = config = opened.config
-        self._identity, sampled = ModelIdentity(opened), Fingerprinting(opened.checkpoint)
+        self._identity = ModelIdentity(opened)
+        sampled = Fingerprinting(opened.checkpoint)
         with np.errstate(under="ignore"):  # a tiny weight may round to zero
-            self.decoder, self.vocabulary = pack_model(config, sampled, stored)
-        kv = cache_type(self.decoder) if kv is None else kv
+            self.decoder, self.vocabulary, default_kv = pack_model(opened.family, config, sampled, stored)
+        kv = default_kv if kv is None else kv
         if capacity is None:
             wanted = max(config.context, _LEAST_DEFAULT_CAPACITY)
             capacity = capacity_that_fits(wanted, config.layers * config.kv_heads * config.head_dim, page_format(kv))
@@ -100,11 +99,12 @@ class LLM:
             model_id=sampled.fingerprint(config),
         )
         self._ranks = self.cache.ranks if isinstance(self.cache, ShardedKVCache) else None
-        in_default = max(_DEFAULT_REUSED_BYTES // self.cache.page_nbytes, 1) * self.cache.page_size
-        self._prefixes = PrefixCache(self.cache, in_default if reuse is None else reuse)
+        default_reuse = max(_DEFAULT_REUSED_BYTES // self.cache.page_nbytes, 1) * self.cache.page_size
+        self._prefixes = PrefixCache(self.cache, default_reuse if reuse is None else reuse)
         self._encoder = Encoder(os.fspath(model), config, self.cache.capacity, opened.tokenizer)
         runner = Runner(self.decoder, self.vocabulary.head, self.cache, self.sparse)
-        self._is_exact, self._last_chunk = not (sparse or self.cache.formats.quantised), runner.last_chunk
+        self._is_exact = not (sparse or self.cache.formats.quantised)  # see `Scheduler`
+        self._last_chunk = runner.last_chunk
         scheduler = Scheduler(self._prefixes, self._last_chunk, self._is_exact)
         self._loop = Loop(scheduler, runner, self.vocabulary, self._ranks)
 
@@ -147,7 +147,7 @@ class LLM:
         on_step: OnStep = None,
         **sampling: Any,
     ) -> Reply:
-        """The text of one completion, piece by piece. Closing the stream cancels it.
+        """Start one completion, whose text the `Reply` yields piece by piece. Closing the stream cancels it.
 
         `prompt` may also be chat messages. `on_step` is told of the request's progress after each step.
         """
@@ -159,13 +159,15 @@ class LLM:
         opening, made = self._encoder.opening(prompt), list[Prefix]()
 
         def hold(sequence: int) -> None:
-            made.append(Prefix(self._prefixes, self._identity, self._prefixes.abandoned.hold_fork(sequence), opening))
+            made.append(
+                Prefix(self._prefixes, self._identity, self._prefixes.deferred_frees.ref_to_fork(sequence), opening)
+            )
 
         self._complete([Request(opening.token_ids, len(opening.token_ids), on_read=hold)], on_step)
         return made.pop()
 
     def load(self, path: str | os.PathLike) -> Prefix:
-        """What `Prefix.save` wrote, with the same model and `kv`."""
+        """Open a file that `Prefix.save` wrote with the same model and `kv`."""
         self._loop.tidy_up()
         return Prefix.load(self._prefixes, self._identity, path)
 
@@ -183,49 +185,48 @@ class LLM:
         return logits
 
     def _requests(self, prompts: list, max_tokens: int, n: int, prefix: Any, sampling: Sampling) -> list[Request]:
-        """One for each prompt, with its other samples as siblings."""
+        """Check and encode a call's prompts. Each gives one request, whose siblings are its other samples."""
         if not isinstance(prefix, Prefix | None):
             raise TypeError(f"prefix must come from prefill or load, not be a {type(prefix).__name__}")
-        wanted = whole_number(max_tokens, "max_tokens", 1)
-        n, room = whole_number(n, "n", 1, _MOST_SAMPLES), min(self.config.context, self.cache.capacity)
-        seed, drawn, leaders = np.random.SeedSequence(sampling.seed).entropy, Counter[int](), []
+        max_tokens = whole_number(max_tokens, "max_tokens", 1)
+        n = whole_number(n, "n", 1, _MOST_SAMPLES)
+        # The last token to be generated is never run, so it needs no room.
+        longest = min(self.config.context, self.cache.capacity) + 1
+        generators = Generators(sampling.seed)
         stops = Stops(self.tokenizer, sampling.stop)
-        # Ranks with other CPUs or seeds would choose other tokens.
-        agreed = self._ranks.first if self._ranks else int
+        agreed = self._ranks.first if self._ranks else int  # ranks with other CPUs or seeds would choose other tokens
+        leaders = []
         for number, prompt in enumerate(prompts):
             with _naming_prompt(number, len(prompts)):
                 tokens = self._encoder.whole(prompt) if prefix is None else self._encoder.after(prefix.opening, prompt)
             start = None if prefix is None else self._usable_start(prefix, prompt, tokens)
-            # The last token to be generated is never run, so it needs no room.
-            longest, mark, samples = min(len(tokens) + wanted, room + 1), zlib.crc32(np.array(tokens, "<i4").data), []
-            for _ in range(n):
-                # Draws follow from the prompt and not from its place, so that other prompts do not change them.
-                generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(mark, drawn[mark])))
-                answer = Answer(tokens, sampling, generator, self.tokenizer, stops, agreed)
-                # A prefix's pages may have come from a file, so they serve no prompt that did not ask for them.
-                samples.append(Request(tokens, longest, answer, start, shares=prefix is None))
-                drawn[mark] += 1
-            samples[0].siblings = samples[1:]
-            leaders.append(samples[0])
+            max_length = min(len(tokens) + max_tokens, longest)
+            answers = [
+                Answer(tokens, sampling, each, self.tokenizer, stops, agreed) for each in generators.of(tokens, n)
+            ]
+            # A prefix's pages may have come from a file, so they serve no prompt that did not ask for them.
+            leader, *siblings = (Request(tokens, max_length, each, start, shares=prefix is None) for each in answers)
+            leader.siblings = siblings
+            leaders.append(leader)
         return leaders
 
     def _usable_start(self, prefix: Prefix, prompt: Prompt, tokens: list[int]) -> SharedStart:
         """The cached part of a prefix that serves a prompt. `tokens` are those of the two together."""
-        held = prefix.held_in(self._prefixes)
+        ref = prefix.sequence_in(self._prefixes)
         if not (prefix.digest and isinstance(prompt, str)):
-            return SharedStart(held, len(prefix))
+            return SharedStart(ref, len(prefix))
         common = min(common_length(prefix.opening.token_ids, tokens), len(tokens) - 1)
-        shortest = self.cache.shortest(held.sequence)
+        shortest = self.cache.shortest(ref.sequence)
         if common < shortest:  # a sliding window has given up pages that the changed tokens would read
-            return SharedStart(held, 0)
+            return SharedStart(ref, 0)
         if self._is_exact:
-            return SharedStart(held, common)
+            return SharedStart(ref, common)
         # The last page is read again, so that it is cut into the chunks that the joined text would have had.
         common = min(common, max(len(tokens) - self._last_chunk, 0))
-        return SharedStart(held, max(common - common % self.cache.page_size, shortest))
+        return SharedStart(ref, max(common - common % self.cache.page_size, shortest))
 
     def _complete(self, leaders: list[Request], on_step: OnStep = None) -> list[Request]:
-        """Run them to their ends, and return them with their siblings."""
+        """Run the requests to their ends, and return them with their siblings."""
         by_prompt = [[leader, *leader.siblings] for leader in leaders]
         requests = [request for samples in by_prompt for request in samples]
         try:

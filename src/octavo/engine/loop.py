@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 
 from octavo.cpu.runtime.lock import LOCK, lock_if_idle
+from octavo.distributed.ranks import Ranks
 from octavo.engine.request import Request
 from octavo.engine.runner import Runner
-from octavo.engine.scheduler import Batch, Scheduler
+from octavo.engine.scheduler import Schedule, Scheduler
 from octavo.errors import CacheFull
 from octavo.execution.dispatch import eagerly
 from octavo.interrupts import deferred
@@ -25,11 +25,13 @@ from octavo.models.decoder import Vocabulary
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: Vocabulary, ranks: Any) -> None:
-        self._ranks = ranks  # of a sharded cache
+    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: Vocabulary, ranks: Ranks | None) -> None:
         self._scheduler, self._runner, self._vocabulary = scheduler, runner, vocabulary
-        self._turn, self._untidy = threading.Lock(), False
-        # A queue may be rung from anywhere, even by the garbage collector, which a condition may not.
+        self._ranks = ranks  # of a sharded cache
+        self._turn = threading.Lock()  # held by the thread that is taking a step
+        self._untidy = False  # whether cancelled requests may still hold pages
+        # Each waiting thread has a queue, which gets an item after every turn. Unlike notifying a condition, adding
+        # to such a queue is safe anywhere, even inside the garbage collector.
         self._bells: set[SimpleQueue] = set()
         _loops.add(self)
 
@@ -67,12 +69,13 @@ class Loop:
                     return
 
     def recover_from_fork(self) -> None:
-        """The thread that was taking a step is not in this process."""
+        """In a forked child, the thread that was taking a step is gone, so that step's requests start again."""
         if self._turn.locked():
             self._turn = threading.Lock()
-            self._scheduler.put_back(self._scheduler.running)
+            self._scheduler.preempt(self._scheduler.running)
 
     def _take_turn(self, action: Callable[[], None]) -> bool:
+        """Do the action unless another thread has the turn, and say whether it was done."""
         with deferred:
             if not self._turn.acquire(blocking=False):
                 return False
@@ -101,19 +104,23 @@ class Loop:
             pass  # another thread has loaded a prefix into the room, so nothing has changed
         except BaseException:
             with LOCK:  # their last tokens may be half written
-                self._scheduler.put_back(self._scheduler.running)
+                self._scheduler.preempt(self._scheduler.running)
             raise
         self._tidy()
 
-    def _run(self, batch: Batch) -> None:
-        token_ids, wanted, ending, rows = list[int](), list[int](), list[int](), [0]
+    def _run(self, batch: Schedule) -> None:
+        token_ids: list[int] = []
+        wanted: list[int] = []  # the tokens that need logits
+        ending: list[int] = []  # the requests whose prompts end in this step
+        rows = [0]  # where each request's logits start
         for place, (request, count) in enumerate(batch):
             token_ids += request.tokens(request.cached, request.cached + count)
             wanted += range(len(token_ids) - request.logits_wanted(count), len(token_ids))
             rows.append(len(wanted))
             if request.answer and request.cached + count == request.prompt_length:
                 ending.append(place)
-        sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
+        sequences = [request.sequence for request, _ in batch]
+        counts = [count for _, count in batch]
         if self._ranks:
             self._ranks.note(token_ids)
         embedded = self._vocabulary.embed(np.array(token_ids))

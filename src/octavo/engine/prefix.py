@@ -11,12 +11,12 @@ import numpy as np
 
 from octavo.cache.saved import SavedFile
 from octavo.cpu.runtime.lock import lock_if_idle
-from octavo.engine.held import Held
 from octavo.engine.prefixes import PrefixCache
+from octavo.engine.sequence_refs import SequenceRef
 from octavo.formats import I32
 from octavo.interrupts import deferred
-from octavo.models.fingerprint import checkpoint_id
-from octavo.models.loading import Model
+from octavo.models.loading.fingerprint import checkpoint_id
+from octavo.models.loading.opening import Model
 
 _TOKENS = "token_ids"
 
@@ -82,9 +82,9 @@ def _opening_in(file: SavedFile, model: Model) -> Opening:
 class Prefix:
     """`LLM.prefill` and `LLM.load` make it. It holds its pages until it is closed or dropped."""
 
-    def __init__(self, owner: PrefixCache, identity: ModelIdentity, held: Held, opening: Opening) -> None:
+    def __init__(self, owner: PrefixCache, identity: ModelIdentity, ref: SequenceRef, opening: Opening) -> None:
         self._owner, self._identity = owner, identity
-        self._held: Held | None = held
+        self._ref: SequenceRef | None = ref
         self.opening = opening
         self.role = opening.messages[-1]["role"] if opening.messages else ""  # of the message that it stops in
         self.digest = opening.digest
@@ -99,25 +99,25 @@ class Prefix:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write it to a file, for `LLM.load`."""
-        held = self.held_in(self._owner)
+        ref = self.sequence_in(self._owner)
         notes = {"role": self.role, "digest": self.digest, **self._identity.notes(is_chat=bool(self.role))}
         if self.role:
             notes["messages"] = json.dumps(self.opening.messages)
-        self._owner.cache.save_with(held.sequence, path, {_TOKENS: np.array(self.token_ids, I32.dtype)}, notes)
+        self._owner.cache.save_with(ref.sequence, path, {_TOKENS: np.array(self.token_ids, I32.dtype)}, notes)
 
     def close(self) -> None:
         """Give up its pages."""
-        self._held = None
+        self._ref = None
         with lock_if_idle() as is_locked:
             if is_locked:  # or else the next step frees them
-                self._owner.abandoned.free()
+                self._owner.deferred_frees.free()
 
-    def held_in(self, owner: PrefixCache) -> Held:
+    def sequence_in(self, owner: PrefixCache) -> SequenceRef:
         if owner is not self._owner:
             raise ValueError("prefix belongs to another LLM; save it, and load it into this one")
-        if not self._held:
+        if not self._ref:
             raise ValueError("prefix has been closed")
-        return self._held
+        return self._ref
 
     @classmethod
     def load(cls, owner: PrefixCache, identity: ModelIdentity, path: str | os.PathLike) -> Self:
@@ -129,4 +129,4 @@ class Prefix:
                 file.verify()  # before anything is given up for it
                 owner.make_room(lambda: cache.pages_to_restore(file))
             with deferred:
-                return cls(owner, identity, owner.abandoned.hold(cache.restore(file)), opening)
+                return cls(owner, identity, owner.deferred_frees.ref(cache.restore(file)), opening)

@@ -1,4 +1,4 @@
-"""The pages of earlier prompts, kept for later ones that start the same way."""
+"""The prefix cache: the pages of earlier prompts, kept for later prompts that start the same way."""
 
 import itertools
 from bisect import bisect_left
@@ -10,122 +10,141 @@ import numpy as np
 
 from octavo.cache.kv_cache import KVCache
 from octavo.cpu.runtime.lock import LOCK
-from octavo.engine.held import Abandoned
+from octavo.engine.sequence_refs import DeferredFrees
 from octavo.formats import I32
 from octavo.interrupts import deferred
 
 
 @dataclass(eq=False)
-class _Kept:
-    tokens: bytes  # whole pages of them
+class _KeptPrompt:
+    key: bytes  # its token ids, a whole number of pages of them
     sequence: int
-    used: int
+    last_used: int
 
 
-def _key(tokens: Sequence[int]) -> bytes:
+def _key_of(tokens: Sequence[int]) -> bytes:
     return np.array(tokens, I32.dtype).tobytes()
 
 
 class PrefixCache:
-    """It finds prefixes by their tokens alone: in sorted order, the longest matches are the nearest.
+    """Kept prompts are sorted by their tokens, so those with the longest common prefix lie next to a new prompt.
 
-    Beyond `most_tokens`, or when their pages are wanted, the least recently used are cut back from their ends.
+    Beyond `most_tokens`, or when their pages are needed, the least recently used are cut back from their ends.
     """
 
     def __init__(self, cache: KVCache, most_tokens: int) -> None:
-        self.cache, self.enabled = cache, most_tokens > 0
-        self.abandoned = Abandoned(cache)
-        self._kept, self._clock = list[_Kept](), itertools.count()
-        self._page_bytes, self._most_pages = cache.page_size * I32.bytes, most_tokens // cache.page_size
-        self._pages = Counter[int]()  # how many of the kept have each
+        self.cache = cache
+        self.enabled = most_tokens > 0
+        self.deferred_frees = DeferredFrees(cache)
+        self._kept: list[_KeptPrompt] = []
+        self._clock = itertools.count()
+        self._key_bytes_per_page = cache.page_size * I32.bytes
+        self._most_pages = most_tokens // cache.page_size
+        self._page_users = Counter[int]()  # for each page, how many of the kept prompts have it
 
     def start(self, tokens: Sequence[int]) -> int:
-        """A new sequence, with as many whole pages of these tokens as are known."""
+        """Make a new sequence that already has as many whole pages of these tokens as have been kept."""
         with LOCK, deferred:
-            pages, found = self._longest_match(_key(tokens))
-            if not found:
+            pages, match = self._longest_match(_key_of(tokens))
+            if not match:
                 return self.cache.new_sequence()
-            found.used, sequence = next(self._clock), self.cache.fork(found.sequence)
+            match.last_used = next(self._clock)
+            sequence = self.cache.fork(match.sequence)
             self.cache.truncate(sequence, pages * self.cache.page_size)
             return sequence
 
     def keep(self, sequence: int, tokens: Sequence[int]) -> None:
-        """Take over a sequence that starts with these tokens."""
+        """Take over a sequence that starts with these tokens, and keep their whole pages if they are new."""
         with LOCK, deferred:
-            key = _key(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
-            pages, found = self._longest_match(key)
-            replaces = found and pages * self._page_bytes == len(found.tokens) < len(key)
-            # One whose windows have moved on serves only the prompts that reach its end, so it replaces no other.
-            if found and replaces and not self.cache.shortest(sequence):
-                self._remove(found)
-                self.cache.free(found.sequence)
-            elif found and pages * self._page_bytes == len(key):
-                found.used = next(self._clock)
-            self._insert(_Kept(key, sequence, next(self._clock)), pages)
-            self._evict(len(self._pages) - self._most_pages, spare_latest=True)
+            key = _key_of(tokens[: len(tokens) - len(tokens) % self.cache.page_size] if self.enabled else [])
+            pages, match = self._longest_match(key)
+            common_bytes = pages * self._key_bytes_per_page
+            # A sequence whose windows have moved on serves only prompts that reach its end, so it replaces no other.
+            if match and common_bytes == len(match.key) < len(key) and not self.cache.shortest(sequence):
+                self._remove(match)
+                self.cache.free(match.sequence)
+            elif match and common_bytes == len(key):
+                match.last_used = next(self._clock)
+            self._insert_or_free(_KeptPrompt(key, sequence, next(self._clock)), pages)
+            self._evict(len(self._page_users) - self._most_pages, spare_latest=True)
 
     def make_room(self, needed: Callable[[], int]) -> bool:
-        """Whether that many pages are free, once enough have been given up. Giving them up may change the need."""
-        self.abandoned.free()
-        while (lacking := needed() - (free := self.cache.free_pages)) > 0:
+        """Evict until `needed()` pages are free, and say whether they are.
+
+        It asks again after each eviction, because a page that is no longer shared needs no copy-on-write.
+        """
+        self.deferred_frees.free()
+        while True:
+            free = self.cache.free_pages
+            lacking = needed() - free
+            if lacking <= 0:
+                return True
             with LOCK, deferred:
                 self._evict(lacking, spare_latest=False)
             if self.cache.free_pages == free:
                 return needed() <= free
-        return True
 
     def clear(self) -> bool:
-        """Whether it had kept anything."""
+        """Give up every kept prompt, and say whether there were any."""
         with LOCK, deferred:
-            self.abandoned.free()
-            kept, self._kept, self._pages = self._kept, [], Counter()
-            for each in kept:
-                self.cache.free(each.sequence)
+            self.deferred_frees.free()
+            kept, self._kept = self._kept, []
+            self._page_users.clear()
+            for prompt in kept:
+                self.cache.free(prompt.sequence)
             return bool(kept)
 
-    def _place(self, key: bytes) -> int:
-        return bisect_left(self._kept, key, key=lambda kept: kept.tokens)
+    def _index_for(self, key: bytes) -> int:
+        return bisect_left(self._kept, key, key=lambda prompt: prompt.key)
 
-    def _common_pages(self, key: bytes, kept: _Kept) -> int:
-        size = min(len(key), len(kept.tokens))
-        differs = np.frombuffer(key, np.uint8, size) != np.frombuffer(kept.tokens, np.uint8, size)
-        return (int(differs.argmax()) if differs.any() else size) // self._page_bytes
+    def _common_pages(self, key: bytes, prompt: _KeptPrompt) -> int:
+        size = min(len(key), len(prompt.key))
+        differs = np.frombuffer(key, np.uint8, size) != np.frombuffer(prompt.key, np.uint8, size)
+        return (int(differs.argmax()) if differs.any() else size) // self._key_bytes_per_page
 
-    def _longest_match(self, key: bytes) -> tuple[int, _Kept | None]:
-        """The longest that a sequence can be truncated to."""
-        place, most, best = self._place(key), 0, None
-        for outwards in range(place - 1, -1, -1), range(place, len(self._kept)):
-            for kept in map(self._kept.__getitem__, outwards):
-                if (pages := self._common_pages(key, kept)) <= most:
+    def _longest_match(self, key: bytes) -> tuple[int, _KeptPrompt | None]:
+        """The most pages that a kept prompt shares with the key and can be truncated to, and that prompt."""
+        index = self._index_for(key)
+        most, best = 0, None
+        for outwards in range(index - 1, -1, -1), range(index, len(self._kept)):
+            for other in outwards:
+                prompt = self._kept[other]
+                pages = self._common_pages(key, prompt)
+                if pages <= most:
                     break
-                if pages * self.cache.page_size >= self.cache.shortest(kept.sequence):
-                    most, best = pages, kept
+                if pages * self.cache.page_size >= self.cache.shortest(prompt.sequence):
+                    most, best = pages, prompt
         return most, best
 
-    def _insert(self, kept: _Kept, known_pages: int) -> None:
-        length = len(kept.tokens) // I32.bytes
-        if known_pages * self.cache.page_size < length >= self.cache.shortest(kept.sequence):
-            self.cache.truncate(kept.sequence, length)
-            self._kept.insert(self._place(kept.tokens), kept)
-            self._pages.update(self.cache.page_numbers(kept.sequence))
+    def _insert_or_free(self, prompt: _KeptPrompt, known_pages: int) -> None:
+        """Keep it if it has more than the `known_pages` that another kept prompt already serves."""
+        length = len(prompt.key) // I32.bytes
+        if length > known_pages * self.cache.page_size and length >= self.cache.shortest(prompt.sequence):
+            self.cache.truncate(prompt.sequence, length)
+            self._kept.insert(self._index_for(prompt.key), prompt)
+            self._page_users.update(self.cache.page_numbers(prompt.sequence))
         else:
-            self.cache.free(kept.sequence)
+            self.cache.free(prompt.sequence)
 
-    def _remove(self, kept: _Kept) -> None:
-        del self._kept[self._place(kept.tokens)]
-        for page in self.cache.page_numbers(kept.sequence):
-            self._pages[page] -= 1
-            if not self._pages[page]:
-                del self._pages[page]
+    def _remove(self, prompt: _KeptPrompt) -> None:
+        del self._kept[self._index_for(prompt.key)]
+        for page in self.cache.page_numbers(prompt.sequence):
+            self._page_users[page] -= 1
+            if not self._page_users[page]:
+                del self._page_users[page]
 
     def _evict(self, pages: int, spare_latest: bool) -> None:
-        """Pages that another sequence has too are left alone, as giving them up would free nothing."""
-        by_age = sorted(self._kept, key=lambda kept: kept.used) if pages > 0 else []
-        for kept in by_age[:-1] if spare_latest else by_age:
+        """Free up to this many pages. Those that another sequence shares are left alone, as that would free nothing."""
+        if pages <= 0:
+            return
+        by_age = sorted(self._kept, key=lambda prompt: prompt.last_used)
+        for prompt in by_age[:-1] if spare_latest else by_age:
+            free_before = self.cache.free_pages
+            cut = min(pages, self.cache.unshared_pages(prompt.sequence))
+            self._remove(prompt)
+            prompt.key = prompt.key[: len(prompt.key) - cut * self._key_bytes_per_page]
+            known_pages, _ = self._longest_match(prompt.key)
+            self._insert_or_free(prompt, known_pages)
+            pages -= self.cache.free_pages - free_before
             if pages <= 0:
-                break
-            cut, free = min(pages, self.cache.unshared_pages(kept.sequence)), self.cache.free_pages
-            self._remove(kept)
-            kept.tokens = kept.tokens[: len(kept.tokens) - cut * self._page_bytes]
-            self._insert(kept, self._longest_match(kept.tokens)[0])
-            pages -= self.cache.free_pages - free
+                return

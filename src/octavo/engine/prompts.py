@@ -10,8 +10,8 @@ from octavo.arguments import whole_number
 from octavo.engine.prefix import Opening, digest_of
 from octavo.errors import ModelError
 from octavo.models.config import Config
-from octavo.models.joining import join
-from octavo.models.tokenizer import Tokenizer
+from octavo.models.text.joining import join
+from octavo.models.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = str | Sequence[int] | np.ndarray | Messages

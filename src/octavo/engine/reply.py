@@ -11,13 +11,20 @@ OnStep = Callable[[Request], None] | None
 
 
 def follow(loop: Loop, request: Request, on_step: OnStep = None) -> Iterator[None]:
-    """Yields after each of the request's steps, and once it has finished."""
-    seen, finished = 0, False
+    """Take steps, and yield after each one that the request takes part in, and once it has finished."""
+    steps_seen = 0
+
+    def has_news() -> bool:
+        return request.steps != steps_seen or bool(request.finish_reason)
+
+    finished = False
     while not finished:
-        loop.wait(lambda: request.steps != seen or request.finish_reason)  # noqa: B023
-        finished, earlier, seen = bool(request.finish_reason), seen, request.steps
-        if on_step and seen != earlier:
-            on_step(request)
+        loop.wait(has_news)
+        finished = bool(request.finish_reason)  # before the steps are read, as another thread may be taking one
+        if request.steps != steps_seen:
+            steps_seen = request.steps
+            if on_step:
+                on_step(request)
         yield
 
 
@@ -27,8 +34,11 @@ class Reply(Iterator[str]):
 
     def __init__(self, loop: Loop, request: Request, on_step: OnStep) -> None:
         assert request.answer
-        self._loop, self._request, self._steps = loop, request, follow(loop, request, on_step)
-        self._pieces, self._taken, self._closed = request.answer.pieces, 0, False
+        self._loop, self._request = loop, request
+        self._steps = follow(loop, request, on_step)
+        self._pieces = request.answer.pieces  # which grows with each step, whoever takes it
+        self._taken = 0
+        self._closed = False
         request.is_awaited = False
         loop.submit([request])
 
@@ -56,7 +66,7 @@ class Reply(Iterator[str]):
         return self._request.completion() if self._request.finish_reason else None
 
     def close(self) -> None:
-        """Cancel it. Any thread may, even while another waits for a piece."""
+        """Cancel the answer. Any thread may do so, even while another waits for a piece."""
         self._closed = True
         self._loop.cancel([self._request])
 

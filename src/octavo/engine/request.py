@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.engine.answer import Answer
-from octavo.engine.held import Held
+from octavo.engine.sequence_refs import SequenceRef
 from octavo.errors import ModelError
 
 
@@ -26,7 +26,7 @@ class Completion:
 class SharedStart(NamedTuple):
     """The first `length` tokens of a held sequence, which are also the first of a request."""
 
-    held: Held
+    ref: SequenceRef
     length: int
 
 

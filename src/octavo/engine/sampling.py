@@ -1,6 +1,8 @@
 """Choosing a token from logits."""
 
 import math
+import zlib
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self
@@ -15,7 +17,9 @@ _MOST_STOPS = _LONGEST_STOP = 1024
 
 
 def _checked_stops(stop: object) -> tuple[str, ...]:
-    stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
+    if stop is None:
+        return ()
+    stops = (stop,) if isinstance(stop, str) else stop
     if not isinstance(stops, list | tuple) or not all(isinstance(text, str) for text in stops):
         raise TypeError("stop must be a text or a list of texts")
     if len(stops) > _MOST_STOPS or not all(0 < len(text) <= _LONGEST_STOP for text in stops):
@@ -58,12 +62,13 @@ class Sampling:
         values["stop"] = _checked_stops(self.stop)
 
     def choose(self, logits: np.ndarray, seen: Collection[int], generator: np.random.Generator) -> int:
-        """`seen` are the tokens to penalise."""
+        """Choose the next token. `seen` are the tokens that the repetition penalty applies to."""
         best = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[best]):
             raise ModelError("the logits are not finite: the weights are damaged, or the keys or values overflow f16")
         if seen:
-            logits, penalised = logits.astype(np.float64), np.fromiter(seen, np.intp, len(seen))
+            logits = logits.astype(np.float64)
+            penalised = np.fromiter(seen, np.intp, len(seen))
             logits[penalised] *= self.repetition_penalty ** -np.sign(logits[penalised])
         if not self.temperature:
             return int(logits.argmax()) if seen else best
@@ -102,8 +107,23 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     return is_kept
 
 
+class Generators:
+    """The random generators of one call. They follow from the prompt alone, so batch mates change no draw."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._entropy = np.random.SeedSequence(seed).entropy
+        self._samples_made = Counter[int]()  # by the prompt's checksum, so that repeats of a prompt differ
+
+    def of(self, prompt: list[int], samples: int) -> list[np.random.Generator]:
+        checksum = zlib.crc32(np.array(prompt, "<i4").data)
+        first = self._samples_made[checksum]
+        self._samples_made[checksum] += samples
+        keys = [(checksum, number) for number in range(first, first + samples)]
+        return [np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=key)) for key in keys]
+
+
 def log_probabilities(logits: np.ndarray, token: int, count: int) -> tuple[float, dict[int, float]]:
-    """The model's own, before any setting: of this token, and of the `count` likeliest in order."""
+    """The log-probabilities of this token and of the `count` likeliest, before any sampling setting applies."""
     shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum(dtype=np.float64))
     best = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count] if count else np.empty(0, np.intp)

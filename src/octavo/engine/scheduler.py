@@ -10,7 +10,7 @@ from octavo.errors import CacheFull
 STEP_TOKENS = 512  # bounds the activations, and is many enough that reading the weights costs little
 MOST_RUNNING = 64  # in one step, which bounds the logits
 
-Batch = list[tuple[Request, int]]  # with each one's count of new tokens
+Schedule = list[tuple[Request, int]]  # a step's requests, with each one's count of new tokens
 
 
 def _is_reading(request: Request) -> bool:
@@ -18,7 +18,7 @@ def _is_reading(request: Request) -> bool:
 
 
 class Scheduler:
-    """Starts requests in order, as the cache has room. If it fills, the latest go back to wait, and start again later.
+    """Starts requests in order, as the cache has room. If it fills, the latest are preempted and recomputed.
 
     Requests that a caller is waiting for come before streams that nobody is reading.
 
@@ -28,19 +28,21 @@ class Scheduler:
     """
 
     def __init__(self, prefixes: PrefixCache, last_chunk: int, exact: bool) -> None:
-        self._prefixes, self._cache, self._last_chunk, self._exact = prefixes, prefixes.cache, last_chunk, exact
-        self.waiting, self.running = deque[Request](), list[Request]()
+        self._prefixes, self._cache = prefixes, prefixes.cache
+        self._last_chunk, self._exact = last_chunk, exact
+        self.waiting = deque[Request]()
+        self.running: list[Request] = []
         self._reading: list[Request] = []  # whose prompts will be shared once they have been read
         self._blocked: Request | None = None  # which cannot start until another has read its prompt or left
         self._lacks_room = False  # whether it is for want of pages
 
-    def schedule(self) -> Batch:
+    def schedule(self) -> Schedule:
         """The next step, for which the cache has room."""
         self.tidy()
         while (batch := self._plan()) and not self._has_room(batch):
             if len(self.running) > 1:
                 unread = [request for request in self.running if not request.is_awaited]
-                self.put_back((unread or self.running)[-1:])
+                self.preempt((unread or self.running)[-1:])
             elif not (self._prefixes.clear() or self._drop_read_prompts()):
                 self._end_for_want_of_room(self.running[0])
                 self.tidy()
@@ -56,29 +58,30 @@ class Scheduler:
             self._retire(request)
             request.prefix = None
         self._drop_cancelled()
-        self._prefixes.abandoned.free()
+        self._prefixes.deferred_frees.free()
 
     def branch(self, request: Request) -> list[Request]:
         """Queue the other samples of a prompt that has just been read. Each forks its pages once there is room."""
         siblings, request.siblings = request.siblings, []
-        read_prompt = SharedStart(self._prefixes.abandoned.hold_fork(request.sequence), request.cached)
+        read_prompt = SharedStart(self._prefixes.deferred_frees.ref_to_fork(request.sequence), request.cached)
         for sibling in siblings:
             sibling.read_prompt = read_prompt
             sibling.cached = sibling.reused = request.cached
         self.waiting.extendleft(reversed(siblings))
         return siblings
 
-    def put_back(self, requests: Iterable[Request]) -> None:
+    def preempt(self, requests: Iterable[Request]) -> None:
+        """Give up their pages, and return them to the front of the queue."""
         for request in reversed(list(requests)):
             self._retire(request)
             self.waiting.appendleft(request)
             self._blocked, self._lacks_room = request, True
 
-    def _plan(self) -> Batch:
+    def _plan(self) -> Schedule:
         awaited, unread = list[Request](), list[Request]()
         for request in self.running:
             (awaited if request.is_awaited else unread).append(request)
-        batch, room = Batch(), STEP_TOKENS
+        batch, room = Schedule(), STEP_TOKENS
         # Every answer that fits in the step keeps a token of it, so a long prompt never halts one.
         kept = min(sum(not _is_reading(request) for request in unread), MOST_RUNNING - 1)
         for candidates, spare in (self._awaited_in_turn(awaited, unread), kept), (self._unread_in_turn(unread), 0):
@@ -100,7 +103,7 @@ class Scheduler:
                 if request.steps or not (unread and self._lacks_room):
                     return
                 self.waiting.popleft()
-                self.put_back([unread.pop()])
+                self.preempt([unread.pop()])
                 self.waiting.appendleft(request)
             yield request
 
@@ -126,6 +129,7 @@ class Scheduler:
         return request.length if self._exact else request.prompt_length
 
     def _chunk(self, request: Request, room: int) -> int:
+        """How many of its tokens to run in a step that has room for this many."""
         if (remaining := self._known(request) - request.cached) <= room:
             return max(remaining, 1)
         stop = min(request.cached + room, self._known(request) - self._last_chunk)
@@ -138,14 +142,17 @@ class Scheduler:
             return False
         reusable = request.tokens(0, max(self._known(request) - self._last_chunk, 0) if request.shares else 0)
         if start := request.read_prompt or request.prefix:
-            request.sequence = self._cache.fork(start.held.sequence)
+            request.sequence = self._cache.fork(start.ref.sequence)
             self._cache.truncate(request.sequence, start.length)
         else:
             request.sequence = self._prefixes.start(reusable)
         request.cached = self._cache.length(request.sequence)
         more = request.cached + self._cache.page_size
+        # If a running request is reading the same next page, waiting for that saves computing it twice.
         coming = len(reusable) >= more and any(other.prompt[:more] == reusable[:more] for other in self._reading)
-        if self.running and (coming or not self._has_room([self._outlook(each) for each in (*self.running, request)])):
+        if self.running and (
+            coming or not self._has_room([self._expected_growth(each) for each in (*self.running, request)])
+        ):
             self._cache.free(request.sequence)
             self._blocked, self._lacks_room = request, not coming
             return False
@@ -168,17 +175,19 @@ class Scheduler:
             request.read_prompt = None
         return bool(holders)
 
-    def _outlook(self, request: Request) -> tuple[Request, int]:
-        """Its tokens and a page more, so that a newcomer is not put back at once."""
+    def _expected_growth(self, request: Request) -> tuple[Request, int]:
+        """Its tokens and a page more, so that a newcomer is not preempted at once."""
         return request, min(request.length + self._cache.page_size, request.max_length) - request.cached
 
-    def _has_room(self, batch: Batch) -> bool:
+    def _has_room(self, batch: Schedule) -> bool:
         sequences, counts = [request.sequence for request, _ in batch], [count for _, count in batch]
         return self._prefixes.make_room(lambda: self._cache.pages_needed(sequences, counts))
 
     def _retire(self, request: Request) -> None:
+        """Stop running it, and hand its pages to the prefix cache."""
         self.running.remove(request)
-        self._reading, self._blocked = [other for other in self._reading if other is not request], None
+        self._reading = [other for other in self._reading if other is not request]
+        self._blocked = None
         valid = min(request.cached, self._known(request)) if request.shares else 0
         self._prefixes.keep(request.sequence, request.tokens(0, valid))
 

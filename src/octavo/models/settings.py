@@ -40,6 +40,16 @@ class Settings:
             raise ValueError(f"it has no {self.prefix}{name}")
         return value
 
+    def uniform_size(self, name: str, default: int | None = None) -> int:
+        """A whole number that a GGUF file may give once, or once for each layer."""
+        value = self.require(name) if default is None else self.get(name, default)
+        each = value if isinstance(value, list) else [value]
+        if not each or not all(type(number) is int for number in each):
+            raise ValueError(f"{self.prefix}{name} must be a whole number, not {value!r}")
+        if len(set(each)) > 1:
+            raise ValueError(f"{self.prefix}{name} differs between layers, but Octavo needs them all alike")
+        return each[0]
+
     def expect(self, name: str, *harmless: Any) -> None:
         """Refuse a setting that Octavo does not implement, unless it is absent or has a value that changes nothing."""
         supported(self.prefix + name, self.get(name, harmless[0]), harmless)

@@ -22,10 +22,13 @@ class Causal(NamedTuple):
 
 
 def make_mask(**asked: Any) -> Causal | torch.Tensor:
+    """Describe a plain causal mask, with any window and padding. Any other becomes a matrix, as for SDPA."""
     if isinstance(asked.get("attention_mask"), Causal):
         return asked["attention_mask"]
-    queries, first, window = asked["q_length"], asked["kv_offset"], asked.get("local_size")
-    stop, config = first + asked["kv_length"], asked.get("config")
+    queries = asked["q_length"]
+    first = asked["kv_offset"]
+    stop = first + asked["kv_length"]
+    window, config = asked.get("local_size"), asked.get("config")
     if window is None:
         is_plain = asked["mask_function"] is masking_utils.causal_mask_function
     else:  # which may be the size of a chunk instead
@@ -49,16 +52,16 @@ class _NoBackward(torch.autograd.Function):
         raise octavo.OctavoError("a patched model has no backward pass")
 
 
-_LEARNING = torch.empty(0, requires_grad=True)
+_NEEDS_GRADIENT = torch.empty(0, requires_grad=True)  # an input that makes autograd record the function
 
 
 def without_backward(out: torch.Tensor) -> torch.Tensor:
-    """Otherwise a backward pass would stop here without a word, and leave wrong gradients."""
-    return _NoBackward.apply(out, _LEARNING) if torch.is_grad_enabled() else out
+    """Make a backward pass through this result raise. Otherwise it would stop here, and leave wrong gradients."""
+    return _NoBackward.apply(out, _NEEDS_GRADIENT) if torch.is_grad_enabled() else out
 
 
 def _sparse_for(module: Any, sparse: octavo.Sparse | None) -> octavo.Sparse | None:
-    """Each layer has a cache of its own here, and no layer knows where a prompt ends."""
+    """Adapt `sparse` to one module, which has a one-layer cache of its own and cannot tell where a prompt ends."""
     if sparse is None or getattr(module, "layer_idx", sparse.dense_layers) < sparse.dense_layers:
         return None
     if sparse.layer_step > 1 or sparse.needs_importance:
@@ -69,12 +72,15 @@ def _sparse_for(module: Any, sparse: octavo.Sparse | None) -> octavo.Sparse | No
 
 
 @untraced
-def attend(module: Any, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **asked: Any) -> tuple:
+def attention_forward(
+    module: Any, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **asked: Any
+) -> tuple:
     """`query` is [batch, heads, tokens, dim], and so are the keys and values unless they are `Written`."""
     for name in _UNSUPPORTED:
         if torch.is_tensor(asked.get(name)) or asked.get(name):
             raise ValueError(f"a patched model's attention does not support {name}")
-    (batch, _, tokens, _), q = query.shape, query.transpose(1, 2).flatten(0, 1)
+    batch, _, tokens, _ = query.shape
+    q = query.transpose(1, 2).flatten(0, 1)
     options: dict[str, Any] = {
         "scale": asked.get("scaling"),
         "softcap": asked.get("softcap"),

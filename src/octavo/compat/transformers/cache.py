@@ -44,9 +44,11 @@ class Paging:
 
 
 class OctavoLayer(CacheLayerMixin):
-    """What transformers asks of a layer, in terms of the three private methods at the end."""
+    """The methods that transformers calls on a cache's layer. Subclasses give the three private ones at the end."""
 
-    is_sliding, is_croppable, supports_early_init = False, True, False
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
 
     @property
     def is_initialized(self) -> bool:
@@ -95,7 +97,9 @@ class PagedLayer(OctavoLayer):
     """Each row of the batch is a sequence, padding included, so that every row has the same length."""
 
     def __init__(self, paging: Paging) -> None:
-        self._paging, self._rows, self._length = paging, list[int](), 0
+        self._paging = paging
+        self._rows: list[int] = []  # their sequences
+        self._length = 0
         self._cache: Any = None
 
     @property
@@ -134,7 +138,8 @@ class PagedLayer(OctavoLayer):
 
     def _select(self, rows: list[int]) -> None:
         """Rows that are chosen twice share their pages."""
-        self._rows, old = [self._cache.fork(self._rows[row]) for row in rows], self._rows
+        old = self._rows
+        self._rows = [self._cache.fork(old[row]) for row in rows]
         for row in old:
             self._cache.free(row)
 
@@ -149,7 +154,10 @@ class PagedLayer(OctavoLayer):
         return cache, [cache.new_sequence() for _ in range(batch)]
 
     def _move(self, tokens: int) -> None:
-        """To a new cache with room to spare. Nothing says how long generation will last, and a GPU commits it all."""
+        """Copy the rows to a cache with room to spare.
+
+        It grows by doubling, as nothing says how long generation will last and a GPU commits all of a cache's memory.
+        """
         cache, rows = self._new_cache(len(self._rows), tokens)
         for old, new in zip(self._rows, rows, strict=True):
             k, v = self._cache.read(0, old)

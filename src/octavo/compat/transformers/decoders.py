@@ -14,40 +14,53 @@ from octavo.compat.transformers.stand_ins import Swapper
 from octavo.compat.transformers.stepping import Stepper
 from octavo.compat.transformers.watch import Replacement, is_as_configured
 from octavo.errors import ModelError
-from octavo.models.config import Config, parse_config
-from octavo.models.decoder import Decoder, Layer
+from octavo.models.config import Config, Experts
+from octavo.models.families import recognise
+from octavo.models.weights import Weights
 
 
-def _decoder(module: Any, config: Config, swapper: Swapper) -> Decoder | None:
-    """On the layers that serve the module's parts, if they all are served."""
-    frozen, layers = [], []
+class _NotServed(Exception):
+    """A part of the decoder is not one that Octavo's layers have taken over."""
 
-    def gains(norm: Any) -> np.ndarray:
-        frozen.append(norm.weight)
-        return norm.weight.detach().float().numpy() + np.float32(config.architecture.is_gemma)
 
-    for number, block in enumerate(module.layers[: config.layers]):
-        q, k, v, output = (layer_of(getattr(block.self_attn, f"{part}_proj")) for part in "qkvo")
-        mixer, router = block.mlp if hasattr(block, "mlp") else block.block_sparse_moe, None
-        if number in config.expert_layers:
-            frozen.append((mixer.gate if hasattr(mixer, "gate") else mixer.router).weight)
-            mixer, router = mixer.experts, octavo.Linear(frozen[-1])
-        if not all([q, k, v, output, layer_of(mixer)]):
-            return None
-        if [each.outputs / config.head_dim for each in (q, k, v)] != [config.heads, *[config.kv_heads] * 2]:
-            return None
-        norms: dict[str, Any] = {
-            role: gains(block.get_submodule(name)) for role, name in config.architecture.norms.items()
-        }
-        layers.append(Layer(config, number, [q, k, v], output, layer_of(mixer), router, **norms))
-    decoder = Decoder(config, layers, gains(module.norm))
-    for parameter in frozen:
-        swapper.freeze(parameter)
-    return decoder
+class _ServedWeights(Weights):
+    """The layers that already serve a model's modules, so that the step and the modules share one copy."""
+
+    def __init__(self, config: Config, decoder: Any) -> None:
+        super().__init__(config)
+        self._decoder = decoder
+        self.copied: list[Any] = []  # the small parameters that Octavo now has copies of
+
+    def _norm_weight(self, name: str, size: int, offset: float) -> np.ndarray:
+        weight = self._decoder.get_submodule(name).weight
+        self.copied.append(weight)
+        return weight.detach().float().numpy() + np.float32(offset)
+
+    def _linears(self, outputs: dict[str, int], inputs: int, has_bias: bool) -> list[octavo.Linear]:
+        layers = [self._served(self._decoder.get_submodule(name)) for name in outputs]
+        if [layer.outputs for layer in layers] != list(outputs.values()):
+            raise _NotServed
+        return layers
+
+    def _mlp(self, name: str) -> octavo.MLP:
+        return self._served(self._decoder.get_submodule(name))
+
+    def _router_and_experts(self, layer: int, experts: Experts) -> tuple[octavo.Linear, octavo.MoE]:
+        block = self._decoder.layers[layer]
+        mixture = block.mlp if hasattr(block, "mlp") else block.block_sparse_moe
+        router = mixture.gate if hasattr(mixture, "gate") else mixture.router
+        self.copied.append(router.weight)
+        return octavo.Linear(router.weight), self._served(mixture.experts)
+
+    @staticmethod
+    def _served(module: Any) -> Any:
+        if not (layer := layer_of(module)):
+            raise _NotServed
+        return layer
 
 
 class _DecoderReplacement(Replacement):
-    """The modules need a cache for each layer, so one that the step has filled is copied for them."""
+    """When a call falls back to the modules, a cache that the step has filled is copied into one for each layer."""
 
     paging: Paging
 
@@ -63,17 +76,24 @@ class _DecoderReplacement(Replacement):
 
 
 def replace_decoder(model: Any, swapper: Swapper, paging: Paging, capacity: int | None, undo: ExitStack) -> bool:
-    """If it is of an architecture that Octavo's decoder runs, and nobody has changed it. It returns whether it did."""
+    """Make the whole decoder run as one step, if its family is known and nobody has changed it. Say whether it does."""
     module = model.get_decoder()
     try:
-        config = parse_config("", module.config.to_dict())
+        family, config, fields_read = recognise("", module.config.to_dict())
     except ModelError:
         return False
-    is_served = all(layer_of(part) for part in module.modules() if "forward" in vars(part))
-    if not (is_served and hasattr(module, "layers") and is_as_configured(module)):
+    has_only_our_forwards = all(layer_of(part) for part in module.modules() if "forward" in vars(part))
+    if not (has_only_our_forwards and hasattr(module, "layers") and is_as_configured(module)):
         return False
-    if not (decoder := _decoder(module, config, swapper)):
+    weights = _ServedWeights(config, module)
+    try:
+        decoder = family.decoder(weights)
+    except _NotServed:
         return False
-    shared = Shared(decoder, paging.dtype or model.dtype, paging.sparse, capacity)
-    _DecoderReplacement(module, Stepper(module, shared), undo, config.fields_read).paging = paging
+    for parameter in weights.copied:
+        swapper.freeze(parameter)
+    # Some families' embedding modules apply the scale themselves.
+    input_scale = 1 if hasattr(module.embed_tokens, "embed_scale") else config.embedding_scale
+    shared = Shared(decoder, input_scale, paging.dtype or model.dtype, paging.sparse, capacity)
+    _DecoderReplacement(module, Stepper(module, shared), undo, fields_read).paging = paging
     return True

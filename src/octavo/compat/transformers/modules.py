@@ -20,7 +20,7 @@ from octavo.compat.transformers.watch import Replacement, Watch
 from octavo.cpu.linear.panels import Panels
 from octavo.formats import F32, Format, named_format
 from octavo.models.config import ACTIVATIONS
-from octavo.models.packing import table_format
+from octavo.models.loading.packing import table_format
 
 _ACTIVATIONS = {ACT2CLS[name]: own for name, own in ACTIVATIONS.items()}
 _ROUTERS = "gate", "router"
@@ -31,6 +31,8 @@ _PARTS = "gate_proj", "up_proj", "down_proj"
 
 @dataclass
 class Served:
+    """A module's `forward`, as a call of the Octavo layer that holds its weights."""
+
     layer: Any  # a Linear, an MLP or an MoE
 
     def __call__(self, *arguments: torch.Tensor, **keywords: torch.Tensor) -> torch.Tensor:
@@ -44,7 +46,7 @@ def layer_of(module: Any) -> Any:
 
 
 def _is_untouched(module: Any) -> bool:
-    """It has nobody else's `forward`, and has its own weights."""
+    """Whether nobody has replaced its `forward`, and its weights are ordinary parameters."""
     return "forward" not in vars(module) and all(type(each) is torch.nn.Parameter for each in module.parameters())
 
 
@@ -53,7 +55,7 @@ def _is_plain(module: Any, *kinds: type) -> bool:
 
 
 def _is_gated(module: Any) -> bool:
-    """By its code, since a module with the same parts may also clamp or scale."""
+    """Whether it is Llama's gated MLP. That is judged by its bytecode, as the same parts may also clamp or scale."""
     code, usual = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
     if code is None or (code.co_code, code.co_names) != (usual.co_code, usual.co_names):
         return False
@@ -80,13 +82,13 @@ def _rows_of(panels: Panels, dtype: torch.dtype) -> Callable[[torch.Tensor], tor
 
 
 class Packer:
-    """`stored` is the type to hold the matrices in; by default, their own."""
+    """Moves modules' weights into Octavo's layers. `stored` is the type to hold them in; by default, their own."""
 
     def __init__(self, swapper: Swapper, stored: Format | None, undo: ExitStack) -> None:
         self._swapper, self._stored, self._undo = swapper, stored, undo
 
     def pack(self, model: Any) -> None:
-        """Its decoder and head, a module at a time, each giving up its weights before the next."""
+        """Pack the decoder and the head a module at a time, freeing each one's weights before the next."""
         head = model.get_output_embeddings()
         wanted = {head, *model.get_decoder().modules()}
         for name, module in (each for each in model.named_modules() if each[1] in wanted):  # parents come first
@@ -115,8 +117,11 @@ class Packer:
         gate, up, down = parts = [getattr(module, part) for part in _PARTS]
         biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
         layer = octavo.MLP(gate.weight, up.weight, down.weight, *self._settings(module), **biases)
-        for part, (panels, number) in zip(parts, [(0, 0), (0, 1), (1, 0)], strict=True):
-            self._swap(part.weight, layer.weights[panels], [number])
+        gate_and_up_panels, down_panels = layer.weights
+        self._swap(gate.weight, gate_and_up_panels, [0])
+        self._swap(up.weight, gate_and_up_panels, [1])
+        self._swap(down.weight, down_panels, [0])
+        for part in parts:
             self._swapper.freeze(part.bias)
         Replacement(module, Served(layer), self._undo)
 
@@ -133,7 +138,7 @@ class Packer:
     def _swap(
         self, weight: Any, panels: Panels, numbers: list[int], transposed: bool = False, rows: Any = None
     ) -> None:
-        """The weight is those of the panels' matrices, one above the other."""
+        """Replace a weight by a stand-in, which reads these matrices of the panels one above the other."""
         shape, dtype = weight.shape, weight.dtype
 
         def read() -> torch.Tensor:

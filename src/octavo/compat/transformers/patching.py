@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from octavo.arguments import whole_number
 from octavo.cache.sparse import Sparse, checked_sparse
-from octavo.compat.transformers.attention import attend, make_mask
+from octavo.compat.transformers.attention import attention_forward, make_mask
 from octavo.compat.transformers.cache import Paging
 from octavo.compat.transformers.decoders import replace_decoder
 from octavo.compat.transformers.modules import Packer
@@ -18,14 +18,14 @@ from octavo.compat.transformers.stand_ins import StandIn, Swapper
 from octavo.devices import CPU, host_device
 from octavo.errors import ModelError
 from octavo.formats import Format
-from octavo.models.packing import weights_format
+from octavo.models.loading.packing import weights_format
 
 _NAME = "octavo"
 _LEAST_CAPACITY = 128  # a page for each of the two rows that `_try` runs
 
 
 def _try(model: PreTrainedModel) -> None:
-    """A padded prompt, and one more token."""
+    """Run a padded prompt and one more token, so that a model which cannot be served fails now."""
     cache, padding = DynamicCache(config=model.config), torch.tensor([[0, 1, 1], [1, 1, 1]], device=model.device)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # its old name
     with torch.no_grad():
@@ -83,7 +83,7 @@ def patch(
         raise ModelError(f"this {name} is set up for training; call model.eval() first")
     if model.config.is_encoder_decoder or not model.is_backend_compatible():
         raise ModelError(f"{name} is not a decoder that uses transformers' attention interface")
-    AttentionInterface.register(_NAME, attend)
+    AttentionInterface.register(_NAME, attention_forward)
     AttentionMaskInterface.register(_NAME, make_mask)  # or else padding would be attended to
     with ExitStack() as undo, torch.inference_mode(False):
         try:

@@ -106,7 +106,7 @@ def refuse_change(*_: Any) -> NoReturn:
 
 
 def _convert(model: torch.nn.Module, conversion: Callable, recurse: bool = True) -> torch.nn.Module:
-    """Behind `to`, `float` and the like. It refuses before any parameter has been changed."""
+    """Replaces `Module._apply`, which `to` and `float` call. It refuses before any parameter has been changed."""
     for dtype in {parameter.dtype for parameter in model.parameters() if isinstance(parameter, StandIn)}:
         if conversion(sample := torch.empty(0, dtype=dtype, device="cpu")) is not sample:
             raise OctavoError("a patched model cannot be cast or moved; do that before patch")
@@ -114,7 +114,7 @@ def _convert(model: torch.nn.Module, conversion: Callable, recurse: bool = True)
 
 
 def _give_numbers(module: torch.nn.Module, state: dict, prefix: str, metadata: Any) -> None:
-    """Tied weights come out as one tensor, which is how transformers knows to save them once."""
+    """A hook that puts real tensors in a state dict. Tied weights are one tensor, so transformers saves them once."""
     given = vars(state).setdefault("_read_by_octavo", {}) if hasattr(state, "__dict__") else {}
     for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
         if isinstance(parameter, StandIn):
@@ -137,20 +137,23 @@ class Swapper:
             undo.callback(module.register_state_dict_post_hook(_give_numbers).remove)
 
     def swap(self, parameter: torch.Tensor, read: Read | None, rows: ReadRows | None = None) -> None:
-        """`read` is None if the numbers have been rounded. Only then is the original kept until the patch is whole."""
-        places, learns, kept = self._places.pop(id(parameter)), parameter.requires_grad, None if read else parameter
+        """Replace a parameter everywhere. `read` gives its numbers again, and is None if they have been rounded."""
+        places = self._places.pop(id(parameter))
+        requires_grad = parameter.requires_grad
+        kept = None if read else parameter  # so that it can be put back if the patch fails
 
         def put(new: torch.Tensor) -> None:
             for module, name in places:
                 setattr(module, name, new)
 
-        self._undo.callback(lambda: put(torch.nn.Parameter(read(), learns) if read else kept))
+        self._undo.callback(lambda: put(torch.nn.Parameter(read(), requires_grad) if read else kept))
         put(torch.nn.Parameter(StandIn(parameter, read or _refuse_to_read, rows), requires_grad=False))
 
     def freeze(self, parameter: torch.Tensor | None) -> None:
-        """For a small one that Octavo has copied, and so would not see a change to."""
+        """Make a small parameter read-only, since Octavo has copied it and would not see a change."""
         if parameter is not None and not isinstance(parameter, StandIn):
-            self.swap(parameter, parameter.detach().clone().clone)
+            numbers = parameter.detach().clone()
+            self.swap(parameter, read=numbers.clone)
 
 
 def _refuse_to_read() -> NoReturn:

@@ -24,8 +24,11 @@ class Stepper:
         if len(arguments) > 1 or asked.pop("return_dict", self._module.config.return_dict) is False:
             return None
         ids = arguments[0] if arguments else asked.pop("input_ids", None)
-        names = "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"
-        embedded, mask, positions, cache, use_cache = (asked.pop(name, None) for name in names)
+        embedded = asked.pop("inputs_embeds", None)
+        mask = asked.pop("attention_mask", None)
+        positions = asked.pop("position_ids", None)
+        cache = asked.pop("cache", None)
+        use_cache = asked.pop("use_cache", None)
         extras = [asked.pop(name, getattr(self._module.config, name, None)) for name in _EXTRA_OUTPUTS]
         if any(extras) or any(each is not None for each in asked.values()) or (ids is None) == (embedded is None):
             return None
@@ -34,7 +37,8 @@ class Stepper:
         embedded = self._module.embed_tokens(ids) if embedded is None else embedded
         if embedded.ndim != 3 or not embedded.numel():
             return None
-        (batch, tokens, _), earlier = embedded.shape, cache.get_seq_length() if cache is not None else 0
+        batch, tokens, _ = embedded.shape
+        earlier = cache.get_seq_length() if cache is not None else 0
         rows = cache.layers[0].rows if earlier else Rows(self._shared, batch, embedded.dtype)
         padding = _left_padding(mask, batch, earlier + tokens)
         if padding is None or not np.array_equal(np.minimum(padding, earlier), rows.padding):
@@ -52,15 +56,18 @@ class Stepper:
         return (MoeModelOutputWithPast if self._config.experts else BaseModelOutputWithPast)(result, cache=cache)
 
     def _takes(self, cache: Any) -> bool:
-        if cache is None or type(cache) is not DynamicCache or cache.offloading:
-            return cache is None
+        """Whether the step can use this cache: none, an empty one, or one that it has filled itself."""
+        if cache is None:
+            return True
+        if type(cache) is not DynamicCache or cache.offloading:
+            return False
         if not cache.get_seq_length():
             return True
         check_layers_agree(cache.layers, self._config.layers)
         return isinstance(cache.layers[0], RowsLayer) and cache.layers[0].rows.shared is self._shared
 
     def _positions(self, given: Any, starts: np.ndarray, earlier: int, tokens: int) -> np.ndarray | None:
-        """[batch, tokens], unless they jump, which is how transformers is told of several sequences in a row."""
+        """The positions [batch, tokens]; or None if they jump, which is how transformers marks packed sequences."""
         places = np.arange(earlier, earlier + tokens)[None] if given is None else given.numpy()
         if places.shape not in ((1, tokens), (len(starts), tokens)):
             return None
@@ -72,7 +79,7 @@ class Stepper:
 
 
 def _left_padding(mask: Any, batch: int, length: int) -> np.ndarray | None:
-    """How many tokens start each row as padding, if no others are."""
+    """How many tokens at the start of each row are padding; or None if the mask hides any others."""
     if isinstance(mask, dict) and mask and all(isinstance(each, Causal) for each in mask.values()):
         made = next(iter(mask.values())).padding  # a model that also sees images makes its masks early
         mask = None if made is None else made[:: len(made) // batch, 0]

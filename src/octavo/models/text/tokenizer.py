@@ -14,8 +14,8 @@ from tokenizers import normalizers
 
 from octavo.errors import ModelError
 from octavo.interrupts import import_whole
-from octavo.models.endings import Endings
-from octavo.models.spelling import Spelling
+from octavo.models.text.endings import Endings
+from octavo.models.text.spelling import Spelling
 
 _LONG_TEXT = 1 << 14  # characters; other threads run while a longer text is encoded
 _COUNTED_CHUNK = 1 << 16  # characters
@@ -149,4 +149,4 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> Any:
-        return import_whole("octavo.models.chat_template").compile_template(str(self._chat.template))
+        return import_whole("octavo.models.text.chat_template").compile_template(str(self._chat.template))

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.errors import ModelError
 from octavo.formats import GGML_TYPES, Format, Quantised
-from octavo.models.open_file import Extent, OpenFile
+from octavo.models.loading.open_file import Extent, OpenFile
 
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's id
 _STRING, _ARRAY = 8, 9
@@ -18,7 +18,7 @@ _LENGTH = struct.Struct("<Q")
 _MOST_AXES = 4
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: tuple[int, ...]  # the outermost axis first
     stored: Format
     offset: int
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class _Header:
-    """Reads in order. Going past the end raises `struct.error`."""
+    """Reads a header's values in order. Going past the end of the file raises `struct.error`."""
 
     def __init__(self, contents: mmap.mmap) -> None:
         self._contents, self.at = contents, 0
@@ -53,17 +53,22 @@ class _Header:
 
     def value(self) -> Any:
         [kind] = self.numbers("I")
-        element, count = (*self.numbers("I"), *self.numbers("Q")) if kind == _ARRAY else (kind, 1)
+        element, count = kind, 1
+        if kind == _ARRAY:
+            [element] = self.numbers("I")
+            [count] = self.numbers("Q")
         if element != _STRING and element not in _NUMBERS:
             raise ValueError(f"a setting has the unknown type {element}")
         values = self.strings(count) if element == _STRING else list(self.numbers(_NUMBERS[element], count))
         return values if kind == _ARRAY else values[0]
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> TensorInfo:
         [axes] = self.numbers("I")
         if not 1 <= axes <= _MOST_AXES:
             raise ValueError(f"{name} has {axes:,} axes")
-        shape, [kind], [offset] = self.numbers("Q", axes)[::-1], self.numbers("I"), self.numbers("Q")
+        shape = self.numbers("Q", axes)[::-1]
+        [kind] = self.numbers("I")
+        [offset] = self.numbers("Q")
         if kind not in GGML_TYPES:
             import gguf
 
@@ -72,7 +77,7 @@ class _Header:
             raise ValueError(f"{name} has the type {known.get(kind, kind)}, but Octavo supports only {supported}")
         if shape[-1] % (block := getattr(GGML_TYPES[kind], "block", 1)):
             raise ValueError(f"{name} has rows of {shape[-1]:,}, which its type's blocks of {block} do not divide")
-        return Entry(shape, GGML_TYPES[kind], offset)
+        return TensorInfo(shape, GGML_TYPES[kind], offset)
 
 
 class GgufFile:
@@ -90,7 +95,8 @@ class GgufFile:
     def _read_header(self, header: _Header, size: int) -> None:
         if bytes(header.numbers("B", 4)) != b"GGUF":
             raise ValueError("it is not a GGUF file")
-        [version], (tensors, settings) = header.numbers("I"), header.numbers("Q", 2)
+        [version] = header.numbers("I")
+        tensors, settings = header.numbers("Q", 2)
         if version not in (2, 3):
             raise ValueError(f"it is GGUF version {version:,}, but Octavo reads little-endian versions 2 and 3")
         self.settings: dict[str, Any] = {header.strings(1)[0]: header.value() for _ in range(settings)}
@@ -112,7 +118,7 @@ class GgufFile:
         return Extent(self._open_file, self._data + entry.offset, entry.nbytes)
 
     def read(self, name: str) -> np.ndarray:
-        """Numbers, or rows of blocks. They are read and not mapped, so they take no memory once they are packed."""
+        """A tensor's numbers, or its rows of blocks. It is read and not mapped, so it takes no memory once packed."""
         shape, stored, offset = entry = self.entries[name]
         try:
             flat = np.fromfile(self._path, np.uint8, entry.nbytes, offset=self._data + offset)

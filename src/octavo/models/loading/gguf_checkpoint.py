@@ -5,12 +5,12 @@ import re
 import numpy as np
 
 from octavo.errors import ModelError
-from octavo.models.checkpoint import ROUTER, Checkpoint, Matrix
-from octavo.models.gguf_file import GgufFile
-from octavo.models.open_file import Extent
+from octavo.models.families import GGUF_ARCHITECTURES
+from octavo.models.loading.checkpoint import ROUTER, Checkpoint, Matrix
+from octavo.models.loading.gguf_file import GgufFile
+from octavo.models.loading.open_file import Extent
 from octavo.models.rope import GGUF_DIVISORS
 
-_INTERLEAVED = "llama", "granite", "granitemoe"  # llama.cpp's converter reorders their queries' and keys' rows
 _TENSORS = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -23,21 +23,17 @@ _TENSORS = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
-_GEMMA_TENSORS = _TENSORS | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
 
 
 class GgufCheckpoint(Checkpoint):
-    mixes_types = whole_gains = True
+    mixes_types = has_norm_offsets = True
 
     def __init__(self, file: GgufFile) -> None:
         self._file, self._unread = file, set(file.entries)
-        kind = str(file.settings.get("general.architecture"))
-        self.interleaved_rope = kind in _INTERLEAVED
-        self._names = _GEMMA_TENSORS if kind.startswith("gemma") else _TENSORS
+        # An unknown architecture is refused when the keys are read, before any layer is.
+        architecture = GGUF_ARCHITECTURES.get(str(file.settings.get("general.architecture")))
+        self.interleaved_rope = bool(architecture and architecture.interleaved_rope)
+        self._names = {**_TENSORS, **(architecture.tensor_names if architecture else {})}
 
     def rope_divisors(self) -> np.ndarray | None:
         return self._read(GGUF_DIVISORS).numbers if GGUF_DIVISORS in self._file.entries else None

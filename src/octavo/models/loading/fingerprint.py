@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from octavo.cpu.runtime.cores import thread_count
-from octavo.models.checkpoint import HEAD, Checkpoint, Matrix
 from octavo.models.config import Config
-from octavo.models.open_file import Extent
+from octavo.models.loading.checkpoint import HEAD, Checkpoint, Matrix
+from octavo.models.loading.open_file import Extent
 
 _SAMPLED_ROWS = 16
 _BLOCK_BYTES = 1 << 20  # have one checksum, and stay in a core's cache between being read and being summed
@@ -26,7 +26,7 @@ class Fingerprinting(Checkpoint):
     def __init__(self, inner: Checkpoint) -> None:
         self._inner, self._samples = inner, dict[str, bytes]()
         self.interleaved_rope, self.mixes_types = inner.interleaved_rope, inner.mixes_types
-        self.whole_gains = inner.whole_gains
+        self.has_norm_offsets = inner.has_norm_offsets
 
     def has(self, name: str) -> bool:
         return self._inner.has(name)
@@ -46,14 +46,16 @@ class Fingerprinting(Checkpoint):
 
     def fingerprint(self, config: Config) -> str:
         """A hash of the samples and the main settings. It is the `model_id` of every saved file."""
-        numbers = [config.heads, config.choices, config.norm_eps, config.attention_scale or 0, config.embedding_scale]
-        numbers += [config.residual_scale]
+        numbers = [config.heads, config.experts.top_k if config.experts else 0, config.norm_eps]
+        numbers += [config.attention_scale or 0, config.embedding_scale, config.residual_scale]
         for rope in config.ropes:
             numbers += list(np.log(rope.frequencies[[0, len(rope.frequencies) // 2, -1]]))
             if rope.kind == "yarn" or rope.magnitude != 1:
                 numbers += [rope.magnitude, np.log(rope.frequencies).sum()]
         # Settings that most models lack count only where they are present.
-        numbers += [each for each in (*config.windows, config.attention_softcap, not config.normalise_choices) if each]
+        numbers += [each for each in (*config.windows, config.attention_softcap) if each]
+        if config.experts and not config.experts.normalise:
+            numbers.append(1)
         digest = hashlib.sha256(" ".join([config.activation, *(f"{number + 0:.6g}" for number in numbers)]).encode())
         for name in sorted(self._samples):
             if not (name == HEAD and config.tied_embeddings):

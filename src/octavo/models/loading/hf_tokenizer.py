@@ -10,10 +10,10 @@ from tokenizers import AddedToken, decoders, pre_tokenizers, processors
 
 from octavo.arguments import whole_number
 from octavo.errors import ModelError
-from octavo.models.endings import ENDS_OF_TURNS, Endings, ends_by_name
-from octavo.models.open_file import OpenFile
-from octavo.models.source import Source
-from octavo.models.tokenizer import ChatFormat, Tokenizer, special_tokens
+from octavo.models.loading.open_file import OpenFile
+from octavo.models.loading.source import Source
+from octavo.models.text.endings import ENDS_OF_TURNS, Endings, ends_by_name
+from octavo.models.text.tokenizer import ChatFormat, Tokenizer, special_tokens
 
 _DEFINITION, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"

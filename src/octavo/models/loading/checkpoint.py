@@ -14,12 +14,12 @@ from octavo.errors import ModelError
 from octavo.formats import Format, Quantised, named_format
 from octavo.ggml import dequantise, holds_blocks
 from octavo.models.config import Config
-from octavo.models.open_file import Extent, OpenFile
-from octavo.models.source import Source
+from octavo.models.loading.open_file import Extent, OpenFile
+from octavo.models.loading.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-ROUTER = "block_sparse_moe.router.layer"
+ROUTER = "block_sparse_moe.router.layer"  # the one name that every family's router goes by here
 _IN_DECODER = "model.", "lm_head."  # other tensors belong to other heads, or to a vision tower
 # Unread tensors that change no logit: a vision tower, and frequencies that transformers also computes afresh.
 _IGNORED = re.compile(r"^model\.(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
@@ -54,15 +54,16 @@ class Matrix(NamedTuple):
         return self.array
 
     def held_as(self, stored: Format | None) -> "Matrix":
-        return self if stored in (None, self.stored) else Matrix(self.numbers, stored or self.stored)
+        """The same matrix, to be converted to another type when it is packed. None keeps its own."""
+        return self if stored is None or stored is self.stored else Matrix(self.numbers, stored)
 
 
 class Checkpoint:
     """Tensors, by the names that transformers saves them under."""
 
-    interleaved_rope = False
-    mixes_types = False  # on purpose, so that each matrix should keep its own
-    whole_gains = False  # whether the one that Gemma adds to a norm's gains has been added already
+    interleaved_rope = False  # whether the queries' and keys' rows are stored in RoPE's pairs
+    mixes_types = False  # whether its matrices differ in type on purpose, so that each should keep its own
+    has_norm_offsets = False  # whether what a family adds to its norms' weights, as Gemma does, has been added already
 
     def has(self, name: str) -> bool:
         raise NotImplementedError
@@ -152,7 +153,8 @@ class Safetensors(Checkpoint):
                 both, stored = self.matrix(prefix + joint, count, 2 * inner, hidden)
                 down = self.matrix(prefix + last, count, hidden, inner)
                 return [Matrix(both[:, :inner], stored), Matrix(both[:, inner:], stored), down]
-        names, stacks = _MIXTRAL_EXPERT if prefix + _MIXTRAL_EXPERT[0].format(0) in self._files else _QWEN_EXPERT, []
+        names = _MIXTRAL_EXPERT if prefix + _MIXTRAL_EXPERT[0].format(0) in self._files else _QWEN_EXPERT
+        stacks = []
         for name, shape in zip(names, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
             each = [self.matrix(prefix + name.format(expert), *shape) for expert in range(count)]
             stacks.append(Matrix(np.stack([matrix.array for matrix in each]), each[0].stored))

@@ -9,10 +9,10 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from octavo.arguments import whole_number
 from octavo.errors import ModelError
-from octavo.models.endings import ENDS_OF_TURNS, Endings, ends_by_name
-from octavo.models.gguf_file import GgufFile
+from octavo.models.loading.gguf_file import GgufFile
 from octavo.models.settings import Settings, supported
-from octavo.models.tokenizer import ChatFormat, Tokenizer, special_tokens
+from octavo.models.text.endings import ENDS_OF_TURNS, Endings, ends_by_name
+from octavo.models.text.tokenizer import ChatFormat, Tokenizer, special_tokens
 
 
 class _Type(IntEnum):

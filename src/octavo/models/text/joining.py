@@ -7,7 +7,7 @@ tokens near the seam can change. So a tail of the old tokens is turned back into
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from octavo.models.tokenizer import Tokenizer
+from octavo.models.text.tokenizer import Tokenizer
 
 _FIRST_TAIL = 64  # tokens; it doubles until the change at the seam stays in its second half
 _END_OF_WORD = re.compile(r"\w\W")
