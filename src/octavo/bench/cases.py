@@ -1,4 +1,8 @@
-"""Workloads: their shapes, their random data, and Octavo's calls on it."""
+"""Benchmark cases for attention, the gated MLP and the mixture of experts.
+
+Each case has `work`, the least that it must read and compute; `data()`, its random inputs, which peers get too; and
+`calls(copies)`, Octavo's calls on that many separate copies of the data. Its `str` labels its row in a table.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -16,6 +20,7 @@ from octavo.ops.attention import attention
 from octavo.ops.experts import MoE, route
 from octavo.ops.layers import MLP, Linear
 
+# Sixteen evenly spaced lengths from 128 to 4,096, in a shuffled order.
 RAGGED_LENGTHS = tuple(128 + 3968 * (7 * n % 16) // 15 for n in range(16))
 
 
@@ -25,17 +30,19 @@ def _normal(generator: np.random.Generator, stored: Format, *shape: int, scale: 
 
 @dataclass(frozen=True)
 class AttentionCase:
-    stored: Format
-    lengths: tuple[int, ...]
-    queries: int = 1  # of each sequence
+    """One causal attention call on a batch of sequences."""
+
+    stored: Format  # the cache's format
+    lengths: tuple[int, ...]  # each sequence's keys, counting its new tokens
+    queries: int = 1  # new tokens in each sequence
     heads: int = 32
     kv_heads: int = 8
     dim: int = 128
-    narrower_values: int = 0  # their size, if it is not `dim`
+    narrower_values: int = 0  # the size of a value, or 0 if it is `dim`
     alibi: bool = False
     sparse: Sparse | None = None
     window: int | None = None
-    masked: bool = False  # a tenth of the keys, at random for each query
+    masked: bool = False  # whether a mask hides a random tenth of the keys from each query
     values_in_keys: bool = False
     page_size: int = SHEET_TOKENS
 
@@ -45,76 +52,119 @@ class AttentionCase:
 
     @property
     def given(self) -> Format:
-        """That of the queries, keys and values."""
+        """The format in which the queries, keys and values are passed in."""
         return F16 if isinstance(self.stored, QuantisedKV) else self.stored
 
     @property
     def slopes(self) -> np.ndarray | None:
-        return (
-            np.float32(2) ** (np.arange(1, self.heads + 1, dtype=np.float32) * -8 / self.heads) if self.alibi else None
-        )
+        """The standard ALiBi slopes, one for each query head, if the case has ALiBi."""
+        if not self.alibi:
+            return None
+        return np.float32(2) ** (np.arange(1, self.heads + 1, dtype=np.float32) * -8 / self.heads)
 
     @property
     def mask(self) -> np.ndarray | None:
-        """[tokens, 1, keys]"""
-        shape = len(self.lengths) * self.queries, 1, max(self.lengths)
-        return (np.random.default_rng(1).random(shape) > 0.1) | (np.arange(shape[2]) == 0) if self.masked else None
+        """A boolean mask [tokens, 1, keys] in which true keeps a key, if the case is masked."""
+        if not self.masked:
+            return None
+        mask = np.random.default_rng(1).random((len(self.lengths) * self.queries, 1, max(self.lengths))) > 0.1
+        mask[..., 0] = True  # so that every query sees at least one key
+        return mask
 
     @property
     def options(self) -> dict[str, Any]:
         return {"alibi_slopes": self.slopes, "window": self.window, "mask": self.mask}
 
     def __str__(self) -> str:
-        shortest, longest, count = min(self.lengths), max(self.lengths), len(self.lengths)
-        keys = f"{longest:,}" if count == 1 else f"{count} of {shortest:,}-{longest:,}"
-        heads = f"{self.heads}/{self.kv_heads} x {self.dim}" + f"/{self.value_dim}" * (self.value_dim != self.dim)
-        kind = "decode" if self.queries == 1 else "prefill" if self.queries == longest else f"{self.queries} queries on"
-        marks = {"ALiBi": self.alibi, f"window {self.window}": self.window, "mask": self.masked}
-        marks |= {"MLA": self.values_in_keys, f"pages of {self.page_size}": self.page_size != SHEET_TOKENS}
-        return ", ".join([f"{kind} {keys}", heads, *(mark for mark, applies in marks.items() if applies)])
+        longest = max(self.lengths)
+        keys = f"{longest:,}"
+        if len(self.lengths) > 1:
+            keys = f"{len(self.lengths)} of {min(self.lengths):,}-{longest:,}"
+        heads = f"{self.heads}/{self.kv_heads} x {self.dim}"
+        if self.value_dim != self.dim:
+            heads += f"/{self.value_dim}"
+        if self.queries == 1:
+            kind = "decode"
+        elif self.queries == longest:
+            kind = "prefill"
+        else:
+            kind = f"{self.queries} queries on"
+        options = {
+            "ALiBi": self.alibi,
+            f"window {self.window}": self.window,
+            "mask": self.masked,
+            "MLA": self.values_in_keys,
+            f"pages of {self.page_size}": self.page_size != SHEET_TOKENS,
+        }
+        return ", ".join([f"{kind} {keys}", heads, *(label for label, applies in options.items() if applies)])
+
+    def _sheet_bytes(self, tokens: int, formats: PageFormat) -> int:
+        """The bytes that one KV head stores for a sheet of this many tokens."""
+        whole, keys_only = sheet_sizes(self.dim, self.value_dim, tokens, formats)
+        return keys_only if self.values_in_keys else whole
 
     @property
     def work(self) -> Work:
-        lengths, reach = np.array(self.lengths), self.window or max(self.lengths)
-        keys = int(np.minimum(lengths, reach + self.queries - 1).sum())
-        scores = int(np.minimum(lengths[:, None] - np.arange(self.queries), reach).sum())
-        formats, width = PageFormat(self.stored, self.stored), self.dim + self.value_dim
-        size = tokens_per_sheet(self.page_size if formats.quantised else SHEET_TOKENS)
-        open_keys = int(np.minimum(lengths % size, reach).sum())  # which a quantised cache holds in floats
-        sheets = [
-            sheet_sizes(self.dim, self.value_dim, size, each)[self.values_in_keys] for each in (formats, formats.open)
-        ]
-        cached = self.kv_heads * ((keys - open_keys) * sheets[0] + open_keys * sheets[1]) // size
-        rows = len(self.lengths) * self.queries * self.heads * width * self.given.bytes
-        return Work(cached + rows, 2 * scores * self.heads * width, self.stored)
+        lengths = np.array(self.lengths)
+        window = self.window or max(self.lengths)
+        keys_read = int(np.minimum(lengths, window + self.queries - 1).sum())
+        scores_per_head = int(np.minimum(lengths[:, None] - np.arange(self.queries), window).sum())
+
+        # A quantised cache holds each sequence's tail, the sheet that is still filling, in floats.
+        formats = PageFormat(self.stored, self.stored)
+        sheet_tokens = tokens_per_sheet(self.page_size if formats.quantised else SHEET_TOKENS)
+        tail_keys = int(np.minimum(lengths % sheet_tokens, window).sum())
+        full = (keys_read - tail_keys) * self._sheet_bytes(sheet_tokens, formats)
+        tails = tail_keys * self._sheet_bytes(sheet_tokens, formats.open)
+        cache_bytes = self.kv_heads * (full + tails) // sheet_tokens
+
+        width = self.dim + self.value_dim
+        query_and_output_bytes = len(self.lengths) * self.queries * self.heads * width * self.given.bytes
+        return Work(cache_bytes + query_and_output_bytes, 2 * scores_per_head * self.heads * width, self.stored)
 
     def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """q, k and v as [tokens, heads, dim], with the sequences packed in order."""
+        """Return q, k and v as [tokens, heads, dim], with the sequences packed in order."""
         normal = partial(_normal, np.random.default_rng(0), self.given)
         q = normal(len(self.lengths) * self.queries, self.heads, self.dim)
         k, v = (normal(sum(self.lengths), self.kv_heads, size) for size in (self.dim, self.value_dim))
         return q, k, k[..., : self.value_dim] if self.values_in_keys else v
 
     def calls(self, copies: int, kind: type[KVCache] = KVCache) -> list[Call]:
-        (q, k, v), pages = self.data(), sum(-(-length // self.page_size) for length in self.lengths)
-        layout: Any = {"value_dim": self.value_dim, "page_size": self.page_size, "values_in_keys": self.values_in_keys}
-        cache = kind(copies, self.kv_heads, self.dim, pages * self.page_size, self.stored.name, **layout)
+        """Fill a cache of class `kind` that has one layer for each copy, and return a call on each layer."""
+        q, k, v = self.data()
+        pages = sum(-(-length // self.page_size) for length in self.lengths)
+        cache = kind(
+            layers=copies,
+            kv_heads=self.kv_heads,
+            head_dim=self.dim,
+            capacity=pages * self.page_size,
+            dtype=self.stored.name,
+            value_dim=self.value_dim,
+            page_size=self.page_size,
+            values_in_keys=self.values_in_keys,
+        )
         sequences = [cache.new_sequence() for _ in self.lengths]
-        old = np.concatenate([np.arange(length) < length - self.queries for length in self.lengths])
-        for tokens, counts in (old, np.subtract(self.lengths, self.queries)), (~old, [self.queries] * len(sequences)):
-            step, keys, values = cache.extend(sequences, counts), k[tokens], v[tokens]
+        # The first step writes the past tokens. The second writes the new ones, and is the step that the calls attend.
+        is_past = np.concatenate([np.arange(length) < length - self.queries for length in self.lengths])
+        past_counts = [length - self.queries for length in self.lengths]
+        new_counts = [self.queries] * len(sequences)
+        for tokens, counts in (is_past, past_counts), (~is_past, new_counts):
+            step = cache.extend(sequences, counts)
+            keys = k[tokens]
+            values = None if self.values_in_keys else v[tokens]
             for layer in range(copies):
-                cache.write(layer, keys, None if self.values_in_keys else values, step)
+                cache.write(layer, keys, values, step)
         out = np.empty((*q.shape[:2], self.value_dim), q.dtype)
         options: Any = self.options | {"sparse": self.sparse, "out": out}
         return [partial(attention, q, cache, layer, step, **options) for layer in range(copies)]
 
 
 def random_matrices(generator: np.random.Generator, stored: Format, *shape: int) -> np.ndarray:
-    """Weights of about `inputs ** -0.5`: numbers, or ggml's blocks with random codes."""
+    """Return random weights whose spread is about `inputs ** -0.5`: floats, or ggml's blocks as bytes."""
     if not isinstance(stored, Quantised):
         return _normal(generator, stored, *shape, scale=shape[-1] ** -0.5)
     blocks = generator.integers(256, size=(*shape[:-1], int(shape[-1] * stored.bits) // 8), dtype=np.uint8)
+    # Random bytes make wild f16 scales. Replace them, and then rescale by the spread of a few decoded rows.
     halves = take_apart(blocks, stored).halves.view(np.float16)
     halves[:] = generator.uniform(-1, 1, halves.shape)
     sample = Linear(blocks.reshape(-1, blocks.shape[-1])[:8], dtype=stored.name).weights.rows(np.arange(8))
@@ -124,7 +174,8 @@ def random_matrices(generator: np.random.Generator, stored: Format, *shape: int)
 
 @lru_cache(maxsize=1)
 def _mlp_weights(stored: Format, hidden: int, intermediate: int, *experts: int) -> tuple[np.ndarray, ...]:
-    generator, shapes = np.random.default_rng(0), [(intermediate, hidden)] * 2 + [(hidden, intermediate)]
+    generator = np.random.default_rng(0)
+    shapes = [(intermediate, hidden)] * 2 + [(hidden, intermediate)]
     return tuple(random_matrices(generator, stored, *experts, *shape) for shape in shapes)
 
 
@@ -132,15 +183,21 @@ def _activations(stored: Format, *shape: int) -> np.ndarray:
     return _normal(np.random.default_rng(1), F32 if isinstance(stored, Quantised) else stored, *shape)
 
 
+def _count_of_tokens(tokens: int) -> str:
+    return "1 token" if tokens == 1 else f"{tokens} tokens"
+
+
 @dataclass(frozen=True)
 class MlpCase:
+    """One call to a gated MLP whose weights are in the format `stored`."""
+
     stored: Format
     tokens: int
     hidden: int = 5120
     intermediate: int = 3072
 
     def __str__(self) -> str:
-        return f"MLP {self.tokens} token{'s' * (self.tokens > 1)}, {self.hidden} x {self.intermediate}"
+        return f"MLP {_count_of_tokens(self.tokens)}, {self.hidden} x {self.intermediate}"
 
     @property
     def work(self) -> Work:
@@ -148,7 +205,7 @@ class MlpCase:
         return Work(int(weights * self.stored.bits) // 8, 2 * self.tokens * weights, self.stored)
 
     def data(self) -> tuple[np.ndarray, ...]:
-        """x, then the gate, up and down weights."""
+        """Return the activations, and then the gate, up and down weights."""
         x = _activations(self.stored, self.tokens, self.hidden)
         return x, *_mlp_weights(self.stored, self.hidden, self.intermediate)
 
@@ -160,28 +217,33 @@ class MlpCase:
 
 @dataclass(frozen=True)
 class MoeCase:
+    """One call to a mixture of experts, with the routing already done."""
+
     stored: Format
     tokens: int
     hidden: int = 1024
     intermediate: int = 512
     experts: int = 32
-    choices: int = 8
+    choices: int = 8  # top-k: the experts that each token is routed to
 
     def __str__(self) -> str:
         sizes = f"{self.choices} of {self.experts} x {self.hidden} x {self.intermediate}"
-        return f"MoE {self.tokens} token{'s' * (self.tokens > 1)}, {sizes}"
+        return f"MoE {_count_of_tokens(self.tokens)}, {sizes}"
 
     @property
     def dense(self) -> MlpCase:
-        """An MLP with the same arithmetic."""
+        """A dense MLP that does the same amount of arithmetic."""
         return MlpCase(self.stored, self.tokens, self.hidden, self.choices * self.intermediate)
 
     @property
     def work(self) -> Work:
-        dense, used = self.dense.work, len(np.unique(self.routing()[0]))
-        return Work(dense.nbytes * used // self.choices, dense.operations, self.stored)
+        expert_ids, _ = self.routing()
+        experts_used = len(np.unique(expert_ids))
+        dense = self.dense.work
+        return Work(dense.nbytes * experts_used // self.choices, dense.operations, self.stored)
 
     def routing(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each token's expert ids and their weights, from random logits."""
         return route(_normal(np.random.default_rng(2), F32, self.tokens, self.experts), self.choices)
 
     def data(self) -> tuple[np.ndarray, ...]:
@@ -189,9 +251,11 @@ class MoeCase:
         return x, *_mlp_weights(self.stored, self.hidden, self.intermediate, self.experts)
 
     def calls(self, copies: int) -> list[Call]:
-        (x, gate, up, down), chosen = self.data(), self.routing()
+        x, gate, up, down = self.data()
+        expert_ids, weights = self.routing()
         out = np.empty_like(x)
-        return [partial(MoE(gate, up, down, dtype=self.stored.name), x, *chosen, out=out) for _ in range(copies)]
+        layers = [MoE(gate, up, down, dtype=self.stored.name) for _ in range(copies)]
+        return [partial(layer, x, expert_ids, weights, out=out) for layer in layers]
 
 
 Case = AttentionCase | MlpCase | MoeCase

@@ -1,4 +1,7 @@
-"""Timing calls beside probes of the machine's limits, which drift from second to second on shared hardware."""
+"""Time calls against the machine's roofline: its memory bandwidth and its peak rate of arithmetic.
+
+Both drift from second to second on shared hardware, so they are probed again in every round.
+"""
 
 import itertools
 import time
@@ -17,33 +20,35 @@ from octavo.formats import INT8, QUANTISED, Format, named_format
 
 Call = Callable[[], object]
 
-ROTATED_BYTES = 384 << 20  # calls take turns over this much data, so that it never comes from a CPU cache
+ROTATED_BYTES = 384 << 20  # calls cycle through this much data, so that none of it comes from a CPU cache
 _PREFETCH_DISTANCES = (0, 4096, 16384)  # in bytes; 0 leaves it to the hardware
-_BURST_SECONDS = 0.04
-_SETTLING_SECONDS = 0.03  # for the last contender's threads to stop spinning
+_BURST_SECONDS = 0.04  # how long one contender runs in each round
+_SETTLING_SECONDS = 0.03  # a pause in which the previous contender's threads stop spinning
 
 
 @dataclass(frozen=True)
 class Work:
-    """The least that a call has to do."""
+    """The fewest bytes that a call can move and the fewest operations that it can do."""
 
     nbytes: int
     operations: int
-    stored: Format
+    stored: Format  # of the cache or the weights, which decides the dot instruction
 
     @property
     def copies(self) -> int:
+        """How many copies of the data to cycle through so that none stays in a CPU cache."""
         return max(2, -(-ROTATED_BYTES // self.nbytes))
 
 
 @dataclass(frozen=True)
 class Timing:
-    seconds: dict[str, float]  # for each contender, the median over rounds
-    shares: dict[str, float]  # of the limit, likewise
+    seconds: dict[str, float]  # each contender's time for one call, as the median over rounds
+    shares: dict[str, float]  # the limit's time over each contender's, as the median over rounds
     bound_by: str  # "memory" or "arithmetic"
 
 
 def _rate(launch: Launch, amount: int) -> float:
+    """Run a probe once, and return its `amount` of bytes or operations per second."""
     start = time.perf_counter()
     run([launch])
     return amount / (time.perf_counter() - start)
@@ -57,43 +62,52 @@ def _probed_floats() -> np.ndarray:
 
 
 def read_bandwidth() -> float:
-    """Bytes a second, for the best of several sequential reads on every thread."""
+    """Measure bytes per second, as the best of several sequential reads that use every thread."""
     return max(_rate(*probes.read_launch(_probed_floats(), distance)) for distance in _PREFETCH_DISTANCES)
 
 
 def peak_rate(stored: Format) -> float:
-    """Operations a second, of the fastest dot that this format allows."""
-    dots = (stored, named_format("q8_0", "", QUANTISED)) if stored is INT8 else (stored,)  # of words, or of bytes
-    return max(_rate(*probes.dot_launch(each)) for each in dots for _ in range(3))
+    """Measure operations per second for the fastest dot instruction that this format allows."""
+    formats = [stored]
+    if stored is INT8:  # an int8 cache multiplies 16-bit pairs, but the dot of bytes that q8_0 uses may be faster
+        formats.append(named_format("q8_0", "", QUANTISED))
+    return max(_rate(*probes.dot_launch(each)) for each in formats for _ in range(3))
 
 
-def _burst(calls: Iterator[Call]) -> float:
+def _seconds_per_call(calls: Iterator[Call]) -> float:
+    """Make calls for `_BURST_SECONDS`, and return their median time, or their mean if they are queued."""
     time.sleep(_SETTLING_SECONDS)
     stamps = [time.perf_counter()]
     while stamps[-1] - stamps[0] < _BURST_SECONDS:
-        (call := next(calls))()
+        call = next(calls)
+        call()
         stamps.append(time.perf_counter())
-    if drain := getattr(call, "drain", None):  # it only queues its work
+    if drain := getattr(call, "drain", None):  # a call that only queues its work has a `drain` to wait for it
         drain()
         return (time.perf_counter() - stamps[0]) / (len(stamps) - 1)
     return float(np.median(np.diff(stamps)))
 
 
 def interleave(work: Work, contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> Timing:
-    """Time each contender's calls, which it goes through in turn, in rounds that each begin with the probes."""
+    """Time the contenders in alternating rounds, each of which begins by probing the machine's limits.
+
+    A contender is a list of equivalent calls on separate copies of the data, and cycles through them.
+    """
     turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
     for call in itertools.chain(*contenders.values()):  # each copy may pack its weights in its first call
         call()
-    reading, multiplying, seconds = [], [], {name: list[float]() for name in turns}
+    reading = []  # in each round, the time to read the call's bytes at the probed bandwidth
+    multiplying = []  # and the time to do its arithmetic at the probed peak
+    seconds: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(rounds):
         time.sleep(_SETTLING_SECONDS)
         reading.append(work.nbytes / read_bandwidth())
         multiplying.append(work.operations / peak_rate(work.stored))
         for name, calls in turns.items():
-            seconds[name].append(_burst(calls))
+            seconds[name].append(_seconds_per_call(calls))
     limits = np.maximum(reading, multiplying)
     return Timing(
-        {name: median(times) for name, times in seconds.items()},
-        {name: float(np.median(limits / times)) for name, times in seconds.items()},
-        "memory" if median(reading) > median(multiplying) else "arithmetic",
+        seconds={name: median(times) for name, times in seconds.items()},
+        shares={name: float(np.median(limits / times)) for name, times in seconds.items()},
+        bound_by="memory" if median(reading) > median(multiplying) else "arithmetic",
     )

@@ -1,4 +1,4 @@
-"""flash-attn 2's forward functions."""
+"""flash-attn 2's forward functions, on `paged_attention`. docs/from-flash-attn.md lists what differs."""
 
 import sys
 from typing import Any
@@ -16,6 +16,7 @@ Window = tuple[int, int]
 
 
 def _operands(**arrays: Array | None) -> list[Any]:
+    """Return the arrays as operands on the device of `q`. Refuses graph capture, and tensors that need gradients."""
     refuse_in_capture("a flash_attn function, which returns new arrays,")
     for name, array in arrays.items():
         if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
@@ -25,23 +26,25 @@ def _operands(**arrays: Array | None) -> list[Any]:
 
 
 def _integers(values: Array, name: str, device: str, *axes: str) -> Array:
-    """A NumPy array, or a tensor on the GPU, to do arithmetic on where it is."""
+    """Return indices as a NumPy array or a CUDA tensor, so that arithmetic on them stays on their own device."""
     array = indices(values, name, *axes, device=device)
     return array.tensor if isinstance(array, DeviceArray) else array
 
 
-def _library(array: Array) -> Any:
+def _numpy_or_torch(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def _filled(shape: tuple[int, ...], number: int, device: str) -> Array:
-    """Indices that are known to be right, so on a GPU they need not pass through the host."""
-    return sys.modules["torch"].full(shape, number, device=device) if "cuda" in device else np.full(shape, number)
+    """Return indices that all equal `number`. They need no check, so for a GPU they are made there directly."""
+    if "cuda" in device:
+        return sys.modules["torch"].full(shape, number, device=device)
+    return np.full(shape, number)
 
 
-def _between_zeros(rows: Array) -> Array:
-    """With a row of zeros before the first and after the last."""
-    library = _library(rows)
+def _pad_with_zero_rows(rows: Array) -> Array:
+    """Return `rows` with a row of zeros before the first and another after the last."""
+    library = _numpy_or_torch(rows)
     zeros = library.zeros((1, *rows.shape[1:]), dtype=rows.dtype, device=rows.device)
     return library.concatenate([zeros, rows, zeros])
 
@@ -55,17 +58,19 @@ def _check_axes(axes: str, **arrays: Operand) -> None:
 def _options(
     scale: Any, causal: bool, window: Window, softcap: float, slopes: Array | None, dropout: float = 0
 ) -> dict:
+    """Translate flash-attn's options to `paged_attention`'s keywords."""
     if dropout:
         raise ValueError(f"dropout_p is {dropout}, but only inference is supported")
     return {"scale": scale, "causal": causal, "window": tuple(window), "softcap": softcap, "alibi_slopes": slopes}
 
 
 def _never_empty(keys: Operand) -> Operand:
-    """A page holds at least one token."""
+    """Replace keys or values that have no tokens by one unused slot, since a page cannot have a size of 0."""
     return keys if keys.shape[1] else empty((len(keys), 1, *keys.shape[2:]), keys.dtype, keys.device)
 
 
-def _results(template: Array, out: Operand, lse: Operand) -> tuple[Array, Array]:
+def _out_and_lse(template: Array, out: Operand, lse: Operand) -> tuple[Array, Array]:
+    """Return both results as `template`'s kind of array, with the LSE in flash-attn's order: heads before tokens."""
     return like(template, out), like(template, lse.swapaxes(-1, -2))
 
 
@@ -83,19 +88,25 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    """Attention on dense `q`, `k` and `v`, each [batch, tokens, heads, dim]."""
     queries, keys, values = _operands(q=q, k=k, v=v)
     _check_axes("batch, tokens, heads, dim", q=queries, k=keys, v=values)
     check_shape(values, "v", (*keys.shape[:3], values.shape[3]), "that of k, but for its dim")
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p)
-    pages, lengths = (_never_empty(keys), _never_empty(values)), _filled((len(keys),), keys.shape[1], keys.device)
-    out, lse = _results(q, *octavo.paged_attention(queries, *pages, None, lengths, return_lse=True, **options))
+    lengths = _filled((len(keys),), keys.shape[1], keys.device)
+    # Each sequence is one page, so there is no page table.
+    out, lse = octavo.paged_attention(
+        queries, _never_empty(keys), _never_empty(values), None, lengths, return_lse=True, **options
+    )
+    out, lse = _out_and_lse(q, out, lse)
     return (out, lse, None) if return_attn_probs else out
 
 
 def _boundaries(cumulative: Array, name: str, longest: int, device: str) -> tuple[Array, Array]:
-    """The boundaries, and the sizes between them."""
+    """Check a `cu_seqlens` argument, and return its offsets [batch + 1] and the sequences' sizes [batch]."""
     ends = _integers(cumulative, name, device, "batch + 1")
-    sizes, longest = ends[1:] - ends[:-1], whole_number(longest, name.replace("cu_seqlens", "max_seqlen"), 0)
+    sizes = ends[1:] - ends[:-1]
+    longest = whole_number(longest, name.replace("cu_seqlens", "max_seqlen"), 0)
     if not len(ends) or (isinstance(sizes, np.ndarray) and ((sizes < 0) | (sizes > longest)).any()):
         raise ValueError(f"{name} must rise, in steps of at most its max_seqlen of {longest:,}")
     return ends, sizes
@@ -120,36 +131,45 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Array | None = None,
 ) -> Any:
+    """Attention on packed sequences [tokens, heads, dim]. With `block_table`, `k` and `v` are paged instead."""
     queries, keys, values = _operands(q=q, k=k, v=v)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p)
     query_ends, query_sizes = _boundaries(cu_seqlens_q, "cu_seqlens_q", max_seqlen_q, queries.device)
     key_ends, key_sizes = _boundaries(cu_seqlens_k, "cu_seqlens_k", max_seqlen_k, queries.device)
     check_shape(key_ends, "cu_seqlens_k", query_ends.shape, "that of cu_seqlens_q")
-    if block_table is None:  # every sequence lies in one long page
+    if block_table is None:  # the packed keys are one long page, in which each sequence has its own start
         _check_axes("tokens, heads, dim", k=keys, v=values)
         keys, values = _never_empty(keys[None]), _never_empty(values[None])
-        table, lengths, starts = _filled((len(key_sizes), 1), 0, keys.device), key_ends[1:], key_ends[:-1]
+        table = _filled((len(key_sizes), 1), 0, keys.device)
+        lengths = key_ends[1:]
+        starts = key_ends[:-1]
     else:
-        table, lengths, starts = _integers(block_table, "block_table", keys.device, "batch", "pages"), key_sizes, None
+        table = _integers(block_table, "block_table", keys.device, "batch", "pages")
+        lengths = key_sizes
+        starts = None
     _check_axes("tokens, heads, dim", q=queries)
-    is_known = isinstance(query_ends, np.ndarray)  # reading offsets on a GPU would make the host wait
-    if is_known and not 0 <= query_ends[0] <= query_ends[-1] <= len(queries):
+    on_host = isinstance(query_ends, np.ndarray)  # reading offsets on a GPU would make the host wait
+    if on_host and not 0 <= query_ends[0] <= query_ends[-1] <= len(queries):
         raise ValueError(f"cu_seqlens_q must lie between 0 and the {len(queries):,} rows of q")
-    if not is_known or query_ends[0] or query_ends[-1] != len(queries):
+    if not on_host or query_ends[0] != 0 or query_ends[-1] != len(queries):
         # The rows before and after the batch become two more sequences, which have no keys and so give zeros.
-        query_sizes = _library(query_ends).concatenate([query_ends[:1], query_sizes, len(queries) - query_ends[-1:]])
-        table, lengths = _between_zeros(table), _between_zeros(lengths)
-        starts = None if starts is None else _between_zeros(starts)
+        rows_before = query_ends[:1]
+        rows_after = len(queries) - query_ends[-1:]
+        query_sizes = _numpy_or_torch(query_ends).concatenate([rows_before, query_sizes, rows_after])
+        table = _pad_with_zero_rows(table)
+        lengths = _pad_with_zero_rows(lengths)
+        if starts is not None:
+            starts = _pad_with_zero_rows(starts)
         if getattr(alibi_slopes, "ndim", 0) == 2:
-            options["alibi_slopes"] = _between_zeros(alibi_slopes)
+            options["alibi_slopes"] = _pad_with_zero_rows(alibi_slopes)
     options |= {"query_lengths": query_sizes, "starts": starts, "return_lse": True}
-    out, lse = _results(q, *octavo.paged_attention(queries, keys, values, table, lengths, **options))
+    out, lse = _out_and_lse(q, *octavo.paged_attention(queries, keys, values, table, lengths, **options))
     return (out, lse, None) if return_attn_probs else out
 
 
 def _unpacked(packed: Array, name: str, axes: str) -> list[Array]:
-    """Views of the parts, whose axis is the third from the end."""
-    count = len(name)
+    """Split a packed `qkv` or `kv` into views along its third axis from the end. `axes` names the axes before it."""
+    count = len(name)  # "qkv" has three parts, and "kv" two
     if np.ndim(packed) != len(axes.split(",")) + 3 or packed.shape[-3] != count:
         raise ValueError(f"{name} has shape {tuple(np.shape(packed))}, but must be [{axes}, {count}, heads, dim]")
     return [packed[..., part, :, :] for part in range(count)]
@@ -179,6 +199,7 @@ def flash_attn_varlen_kvpacked_func(q: Array, kv: Array, *arguments: Any, **keyw
 
 
 def _old_lengths(cache_seqlens: Any, batch: int, capacity: int, device: str) -> Array:
+    """Return each sequence's length before this call's append. Without `cache_seqlens`, the cache counts as full."""
     if cache_seqlens is None:
         return _filled((batch,), capacity, device)
     if not np.ndim(cache_seqlens):
@@ -210,6 +231,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
+    """Attend to a dense or paged cache, after applying RoPE and appending `k` and `v` if those are given."""
     queries, k_pages, v_pages = _operands(q=q, k_cache=k_cache, v_cache=v_cache)
     _check_axes("batch, tokens, heads, dim", q=queries, k_cache=k_pages, v_cache=v_pages)
     if block_table is not None and cache_batch_idx is not None:
@@ -223,7 +245,8 @@ def flash_attn_with_kvcache(
     starts = None if cache_leftpad is None else _integers(cache_leftpad, "cache_leftpad", device)
     if cache_batch_idx is not None:
         table = _integers(cache_batch_idx, "cache_batch_idx", device, "batch")[:, None]
-    old = _old_lengths(cache_seqlens, len(queries), k_pages.shape[1] * (1 if table is None else table.shape[1]), device)
+    pages_per_sequence = 1 if table is None else table.shape[1]
+    old_lengths = _old_lengths(cache_seqlens, len(queries), k_pages.shape[1] * pages_per_sequence, device)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {
         "starts": starts,
@@ -231,21 +254,24 @@ def flash_attn_with_kvcache(
         "out": empty((*queries.shape[:3], v_pages.shape[3]), queries.dtype, device),
     }
     if k is None:
-        results = octavo.paged_attention(queries, k_pages, v_pages, table, old, **options)
-        return _results(q, *results) if return_softmax_lse else like(q, results[0])
+        out, lse = octavo.paged_attention(queries, k_pages, v_pages, table, old_lengths, **options)
+        return _out_and_lse(q, out, lse) if return_softmax_lse else like(q, out)
 
-    def turned(x: Operand, advance: bool) -> Operand:
+    def rotated(x: Operand, *, advance: bool) -> Operand:
+        """Apply RoPE from each sequence's old length on. Without `advance`, all its tokens take that one position."""
         if rotary_cos is None:
             return x
-        positions = old[:, None] + _library(old).arange(x.shape[1], device=old.device) * advance
-        out = empty(x.shape, x.dtype, device)
-        return octavo.rope(x, rotary_cos, rotary_sin, positions, interleaved=rotary_interleaved, out=out)
+        offsets = _numpy_or_torch(old_lengths).arange(x.shape[1], device=old_lengths.device)
+        positions = old_lengths[:, None] + offsets * (1 if advance else 0)
+        result = empty(x.shape, x.dtype, device)
+        return octavo.rope(x, rotary_cos, rotary_sin, positions, interleaved=rotary_interleaved, out=result)
 
     _, keys, values = _operands(q=q, k=k, v=v)
     _check_axes("batch, tokens, heads, dim", k=keys)
-    pages = k_pages, v_pages, table, old + keys.shape[1]
-    with together("flash_attn_with_kvcache"):
-        queries = turned(queries, bool(causal) or tuple(window_size) != (-1, -1))
-        octavo.append_tokens(turned(keys, True), values, *pages, starts=starts)
-        results = octavo.paged_attention(queries, *pages, **options)
-    return _results(q, *results) if return_softmax_lse else like(q, results[0])
+    lengths = old_lengths + keys.shape[1]
+    with together("flash_attn_with_kvcache"):  # every check runs before the cache is written
+        # As in flash-attn, the queries have consecutive positions only if attention is causal or windowed.
+        queries = rotated(queries, advance=bool(causal) or tuple(window_size) != (-1, -1))
+        octavo.append_tokens(rotated(keys, advance=True), values, k_pages, v_pages, table, lengths, starts=starts)
+        out, lse = octavo.paged_attention(queries, k_pages, v_pages, table, lengths, **options)
+    return _out_and_lse(q, out, lse) if return_softmax_lse else like(q, out)

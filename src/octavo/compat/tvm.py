@@ -17,7 +17,7 @@ from octavo.execution.dispatch import eagerly, indices
 from octavo.formats import BF16, F16
 from octavo.tracing import untraced
 
-_CHUNK = 8  # f16 numbers in 16 bytes
+_KEY_CHUNK = 8  # the `x` of vLLM's key layout: the number of f16 values in 16 bytes
 _DLPACK_CPU = 1
 
 
@@ -26,7 +26,7 @@ def _is_tvm(array: Array) -> bool:
 
 
 def _readable(array: Array) -> Array:
-    """NumPy's DLPack has no bf16, so such a TVM tensor is reached through its address."""
+    """View a bf16 TVM tensor on the CPU by its address, as NumPy's DLPack has no bf16. Other arrays pass through."""
     if (
         _is_tvm(array)
         and str(array.dtype) == "bfloat16"
@@ -38,11 +38,12 @@ def _readable(array: Array) -> Array:
 
 
 def _to_tvm(array: Array) -> Any:
-    """A tensor on the same memory. TVM's own kernels need that to be aligned."""
+    """Return a TVM tensor on the same memory as `array`, which must be aligned as TVM's own kernels expect."""
     import tvm_ffi
 
     if off_host(array) or array.dtype != BF16.dtype:
         return tvm_ffi.from_dlpack(array)
+    # NumPy's DLPack has no bf16, so the array crosses as uint16 and TVM reinterprets it.
     view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
     return view(tvm_ffi.from_dlpack(array.view(np.uint16)), tvm_ffi.Shape(array.shape), tvm_ffi.dtype("bfloat16"), 0)
 
@@ -58,6 +59,7 @@ def single_query_cached_kv_attention_v1(
     max_context_len: Array,
     out: Array,
 ) -> Array:
+    """Decode attention for `query` [sequences, heads, dim], over caches in the "vllm" layout."""
     q = as_operand(_readable(query), "query")
     keys = as_operand(_readable(key_cache), "key_cache", q.device)
     if keys.ndim == 5 and keys.shape[3] != block_size:
@@ -67,8 +69,10 @@ def single_query_cached_kv_attention_v1(
         raise ValueError(
             f"query has shape {q.shape}, but must be [sequences, heads, dim] with {len(lengths)} sequences"
         )
-    if isinstance(lengths, np.ndarray) and not off_host(longest := max_context_len):
-        longest = longest if isinstance(longest, int) else as_numpy(longest, "max_context_len", INDEX_DTYPES).item()
+    if isinstance(lengths, np.ndarray) and not off_host(max_context_len):  # reading a GPU would make the host wait
+        longest = max_context_len
+        if not isinstance(longest, int):
+            longest = as_numpy(longest, "max_context_len", INDEX_DTYPES).item()
         if lengths.max(initial=0) > longest:
             raise ValueError(f"context_lens reach {lengths.max():,}, but max_context_len is {longest:,}")
     octavo.paged_attention(q, keys, _readable(value_cache), block_tables, lengths, "vllm", out=_readable(out))
@@ -89,9 +93,10 @@ def single_query_cached_kv_attention_v2(
     tmp_out: Array,
     out: Array,
 ) -> Array:
-    """The same as v1, which splits long sequences by itself. The three workspaces are not touched."""
-    operands = query, key_cache, value_cache, block_tables, context_lens, block_size, max_context_len
-    return single_query_cached_kv_attention_v1(*operands, out)
+    """The same as v1, since Octavo decides on split-KV by itself. The three workspaces are not touched."""
+    return single_query_cached_kv_attention_v1(
+        query, key_cache, value_cache, block_tables, context_lens, block_size, max_context_len, out
+    )
 
 
 single_query_cached_kv_attention = single_query_cached_kv_attention_v2
@@ -101,6 +106,7 @@ single_query_cached_kv_attention = single_query_cached_kv_attention_v2
 def reshape_and_cache(
     key: Array, value: Array, key_cache: Array, value_cache: Array, slot_mapping: Array
 ) -> list[Array]:
+    """Store each token's key and value in its slot, in place, and return the two caches."""
     k, v, k_pages, v_pages = map(_readable, (key, value, key_cache, value_cache))
     octavo.write_slots(k, v, k_pages, v_pages, slot_mapping, "vllm")
     return [key_cache, value_cache]
@@ -108,16 +114,19 @@ def reshape_and_cache(
 
 @untraced
 def reconstruct_from_cache(key_cache: Array, value_cache: Array, slot_mapping: Array) -> list[Array]:
-    arguments = _readable(key_cache), _readable(value_cache), slot_mapping, "vllm"
+    """Return new arrays [tokens, heads, dim] of the keys and the values in these slots."""
+    k_pages = _readable(key_cache)
+    v_pages = _readable(value_cache)
     if not _is_tvm(key_cache):
-        return list(octavo.read_slots(*arguments))
-    with eagerly():  # the results are copied
-        results = octavo.read_slots(*arguments)
+        return list(octavo.read_slots(k_pages, v_pages, slot_mapping, "vllm"))
+    with eagerly():  # the results are copied below, so they must be ready now
+        results = octavo.read_slots(k_pages, v_pages, slot_mapping, "vllm")
     return [_to_tvm(result if off_host(result) else aligned_copy(result)) for result in results]
 
 
 @untraced
 def copy_blocks(caches: Sequence[Array], block_mapping: Array) -> None:
+    """Copy blocks within each cache. `block_mapping` is flat: source, destination, source, destination, and so on."""
     pairs = indices(block_mapping, "block_mapping", "2 * pairs", device=off_host(block_mapping) or CPU)
     if len(pairs) % 2:
         raise ValueError(f"block_mapping has {len(pairs)} numbers, but must hold [source, destination] pairs")
@@ -128,25 +137,30 @@ def copy_blocks(caches: Sequence[Array], block_mapping: Array) -> None:
 def allocate_kv_cache(
     head_size: int, num_layers: int, num_heads: int, block_size: int, num_blocks: int, *, device: Any = None
 ) -> list[Array]:
-    """[K0, V0, K1, ...] of zeros, in f16: NumPy arrays, tensors on a GPU, or TVM tensors when TVM is the caller."""
-    sizes = {
-        "head_size": head_size,
-        "num_layers": num_layers,
-        "num_heads": num_heads,
-        "block_size": block_size,
-        "num_blocks": num_blocks,
-    }
-    dim, layers, heads, block, blocks = (whole_number(size, name, 1) for name, size in sizes.items())
-    if dim % _CHUNK:
-        raise ValueError(f"head_size must be a multiple of {_CHUNK}, not {dim}")
-    shapes = (blocks, heads, dim // _CHUNK, block, _CHUNK), (blocks, heads, dim, block)
-    if "cuda" in (place := named_device(device)):
+    """Return each layer's key and value caches, [K0, V0, K1, V1, ...], as f16 zeros in the "vllm" layout.
+
+    They are NumPy arrays, or torch tensors on a GPU. When TVM is the caller, they become TVM tensors.
+    """
+    dim = whole_number(head_size, "head_size", 1)
+    layers = whole_number(num_layers, "num_layers", 1)
+    heads = whole_number(num_heads, "num_heads", 1)
+    block = whole_number(block_size, "block_size", 1)
+    blocks = whole_number(num_blocks, "num_blocks", 1)
+    if dim % _KEY_CHUNK:
+        raise ValueError(f"head_size must be a multiple of {_KEY_CHUNK}, not {dim}")
+    key_shape = (blocks, heads, dim // _KEY_CHUNK, block, _KEY_CHUNK)
+    value_shape = (blocks, heads, dim, block)
+    shapes = [key_shape, value_shape] * layers
+    device = named_device(device)
+    if "cuda" in device:
         torch = sys.modules["torch"]
-        return [torch.zeros(shape, dtype=torch.float16, device=place) for shape in shapes * layers]
-    return [reserve_array(shape, F16.dtype) for shape in shapes * layers]
+        return [torch.zeros(shape, dtype=torch.float16, device=device) for shape in shapes]
+    return [reserve_array(shape, F16.dtype) for shape in shapes]
 
 
 def _for_tvm(function: Callable[..., Any], device: Any) -> Callable[..., Any]:
+    """Wrap `function` for TVM's registry: it runs at once, and new caches are TVM tensors on `device`."""
+
     @wraps(function)
     def call(*args: Any) -> Any:
         with eagerly():  # TVM reads the results as soon as this returns
@@ -164,7 +178,14 @@ def register(device: Any = None) -> None:
     """
     import tvm_ffi
 
-    attention = "single_query_cached_kv_attention"
-    others = "reshape_and_cache", "reconstruct_from_cache", "copy_blocks", "allocate_kv_cache"
-    for name in attention, f"{attention}_v1", f"{attention}_v2", *others:
-        tvm_ffi.register_global_func(f"tvm.contrib.vllm.{name}", _for_tvm(globals()[name], device), override=True)
+    functions: dict[str, Callable[..., Any]] = {
+        "single_query_cached_kv_attention": single_query_cached_kv_attention,
+        "single_query_cached_kv_attention_v1": single_query_cached_kv_attention_v1,
+        "single_query_cached_kv_attention_v2": single_query_cached_kv_attention_v2,
+        "reshape_and_cache": reshape_and_cache,
+        "reconstruct_from_cache": reconstruct_from_cache,
+        "copy_blocks": copy_blocks,
+        "allocate_kv_cache": allocate_kv_cache,
+    }
+    for name, function in functions.items():
+        tvm_ffi.register_global_func(f"tvm.contrib.vllm.{name}", _for_tvm(function, device), override=True)

@@ -12,16 +12,21 @@ from octavo.devices import Operand
 from octavo.execution.dispatch import indices, refuse_in_capture
 from octavo.tracing import untraced
 
-_WORKSPACE_BYTES = 1  # Octavo has its own
+_WORKSPACE_BYTES = 1  # Octavo does not use the caller's workspace
 
 
 def _lengths(values: Any, name: str) -> Array:
-    """A list is fixed when it is captured, as on the NPU. A tensor is read at each replay."""
+    """Copy a list of lengths, which a capture then fixes, as on the NPU. A tensor is kept, and read at each replay."""
     return integers_from(values, name) if isinstance(values, list | tuple) else values
 
 
-def _mask(mask: Array | None, mask_type: int, tokens: int, heads: int, device: str) -> Operand | None:
-    if not whole_number(mask_type, "mask_type", 0, 2):
+def _additive_mask(mask: Array | None, mask_type: int, tokens: int, heads: int, device: str) -> Operand | None:
+    """Return Ascend's mask in a shape that broadcasts to [tokens, heads, keys].
+
+    `mask_type` is 0 for no mask, 1 for a mask that all heads share, and 2 for one that may differ by head, as ALiBi
+    does. Type 2 has a query axis of size 1, which is dropped.
+    """
+    if whole_number(mask_type, "mask_type", 0, 2) == 0:
         return None
     if mask is None:
         raise ValueError(f"mask_type is {mask_type}, but there is no mask")
@@ -49,6 +54,11 @@ def _npu_paged_attention_v2(
     workspace: Array | None = None,
     out: Array,
 ) -> Array:
+    """Decode attention for `query` [tokens, heads, dim], with one token from each sequence.
+
+    The caches are [blocks, block_size, kv_heads, dim]. A head count of 0 is taken from the tensors, except that
+    `num_kv_heads` defaults to `num_heads` if that is given.
+    """
     q = as_operand(query, "query")
     keys = as_operand(key_cache, "key_cache", q.device)
     lengths = _lengths(context_lens, "context_lens")
@@ -63,12 +73,14 @@ def _npu_paged_attention_v2(
             f"num_heads is {num_heads} and num_kv_heads {num_kv_heads or num_heads}, "
             f"but query has {heads} heads and key_cache {kv_heads}"
         )
-    bias = _mask(mask, mask_type, len(q), heads, q.device)
+    bias = _additive_mask(mask, mask_type, len(q), heads, q.device)
     return octavo.paged_attention(q, keys, value_cache, block_table, lengths, scale=scale_value, mask=bias, out=out)
 
 
 @untraced
 def _npu_paged_attention_v2_get_workspace(query: Array, *arguments: Any, **keywords: Any) -> Array:
+    """Return a placeholder for the workspace, on the device of `query`."""
+    # Binding raises a TypeError for arguments that the operator itself would not accept.
     inspect.signature(_npu_paged_attention_v2).bind(query, *arguments, **keywords, workspace=None)
     return like(query, empty((_WORKSPACE_BYTES,), np.dtype(np.uint8), as_operand(query, "query").device))
 
@@ -85,15 +97,27 @@ def _npu_paged_attention_mla(
     mla_vheadsize: int,
     out: Array,
 ) -> Array:
+    """Decode attention for MLA, where each value is the first `mla_vheadsize` channels of its key."""
     keys = as_operand(key_cache, "key_cache")
-    keys = keys if keys.ndim else keys[None]
+    if keys.ndim == 0:  # give a scalar an axis to slice, so that the checks below can refuse it by name
+        keys = keys[None]
     values = keys[..., : whole_number(mla_vheadsize, "mla_vheadsize", 1, keys.shape[-1])]
-    options: dict[str, Any] = {"num_kv_heads": num_kv_heads, "num_heads": num_heads, "scale_value": scale_value}
-    return _npu_paged_attention_v2(query, keys, block_table, context_lens, value_cache=values, out=out, **options)
+    return _npu_paged_attention_v2(
+        query,
+        keys,
+        block_table,
+        context_lens,
+        value_cache=values,
+        num_kv_heads=num_kv_heads,
+        num_heads=num_heads,
+        scale_value=scale_value,
+        out=out,
+    )
 
 
 @untraced
 def _npu_reshape_and_cache(key: Array, value: Array, key_cache: Array, value_cache: Array, slot_indices: Array) -> None:
+    """Store each token's key and value in its slot of the paged caches. Negative slots are skipped."""
     octavo.write_slots(key, value, key_cache, value_cache, slot_indices)
 
 
@@ -113,10 +137,17 @@ def kv_cache_operation(
         if hasattr(layer_id, "__dlpack__"):
             refuse_in_capture("a layer_id that is a tensor, which a replay would not read again,")
             layer_id = indices(layer_id.tolist() if off_host(layer_id) else layer_id, "layer_id")
-        [layer] = np.ravel(layer_id) if np.size(layer_id) == 1 else [layer_id]
-        dense = dense[whole_number(layer, "layer_id", 0, len(dense) - 1)]
+        if np.size(layer_id) == 1:
+            [layer_id] = np.ravel(layer_id)
+        dense = dense[whole_number(layer_id, "layer_id", 0, len(dense) - 1)]
+    # The dense cache is treated as keys alone, with one page for each sequence and one head of size `hidden`.
     octavo.append_tokens(
-        *(rows[:, None], None, dense[:, :, None], None, None, _lengths(token_offset, "token_offset")),
+        k=rows[:, None],
+        v=None,
+        k_pages=dense[:, :, None],
+        v_pages=None,
+        page_table=None,
+        lengths=_lengths(token_offset, "token_offset"),
         query_lengths=_lengths(seq_len, "seq_len"),
         active=_lengths(batch_run_status, "batch_run_status"),
     )
