@@ -28,10 +28,12 @@ _LOADING_PEAKS = f"import sys; from octavo import LLM; {PRINT_PEAK}; LLM(sys.arg
 
 
 def gguf_speed() -> Iterator[dict]:
+    """Tokens per second on each file. llama.cpp runs between runs of Octavo, whose median counts."""
     for model, kind in _FILES:
-        llm = open_llm(path := gguf_file(model, kind))
+        path = gguf_file(model, kind)
+        llm = open_llm(path)
         ours = [octavo_rates(llm, _PROMPT)]
-        theirs = file_rates(path, Job(model, False, _PROMPT), "f16")
+        theirs = file_rates(path, Job(model, eight_bits=False, depth=_PROMPT), "f16")
         ours += [octavo_rates(llm, _PROMPT) for _ in range(2)]
         for phase, rate, peer_rate in zip(("prompt", "generation"), np.median(ours, axis=0), theirs, strict=True):
             rates = {"Octavo tokens/s": rate, "llama.cpp tokens/s": peer_rate}
@@ -39,6 +41,7 @@ def gguf_speed() -> Iterator[dict]:
 
 
 def gguf_loading() -> Iterator[dict]:
+    """The memory that loading adds, and the time from starting Python to the first token."""
     for model in NAMES:
         path = gguf_file(model, "Q8_0")
         before, after = (
@@ -48,7 +51,7 @@ def gguf_loading() -> Iterator[dict]:
             [seconds_to_first_token(code, path, **bindings()) for code in (OCTAVO_START, _LLAMA_CPP_START)]
             for _ in range(4)
         ]
-        ours, theirs = np.median(rounds[1:], axis=0)  # the first may compile
+        ours, theirs = np.median(rounds[1:], axis=0)  # the first round may compile kernels
         sizes = {"File MB": path.stat().st_size / MEGABYTE, "Added to the peak, MB": after - before}
         times = {"Octavo s": ours, "llama-cpp-python s": theirs, "Ratio": ours / theirs}
         yield {"Case": f"{NAMES[model]} Q8_0", **sizes, **times}
@@ -57,7 +60,8 @@ def gguf_loading() -> Iterator[dict]:
 def _llama_cpp_logits(path: Path, passages: list[list[int]]) -> np.ndarray:
     import llama_cpp
 
-    model, logits = llama_cpp.Llama(str(path), logits_all=True, n_threads=thread_count(), verbose=False), []
+    model = llama_cpp.Llama(str(path), logits_all=True, n_threads=thread_count(), verbose=False)
+    logits = []
     for passage in passages:
         model.reset()
         model.eval(passage)
@@ -67,11 +71,12 @@ def _llama_cpp_logits(path: Path, passages: list[list[int]]) -> np.ndarray:
 
 
 def _divergence(exact: torch.Tensor, logits: np.ndarray) -> float:
+    """The mean KL divergence of `logits` from the log-probabilities `exact`."""
     return float((exact.exp() * (exact - torch.from_numpy(logits).log_softmax(-1))).sum(-1).mean())
 
 
 def gguf_accuracy() -> Iterator[dict]:
-    """The text is Python's own reference manual. The exact model is the bf16 checkpoint, run in fp32."""
+    """Each engine's divergence from the bf16 checkpoint run in fp32, on text from Python's reference manual."""
     os.environ.update(bindings())
     sys.path.append(bindings()["PYTHONPATH"])
     for model in NAMES:
@@ -82,7 +87,8 @@ def gguf_accuracy() -> Iterator[dict]:
             exact = stock(torch.tensor(passages)).logits.log_softmax(-1)
         del stock
         for kind in "Q8_0", "Q4_0", "Q4_K_M":
-            llm = octavo.LLM(path := gguf_file(model, kind))
+            path = gguf_file(model, kind)
+            llm = octavo.LLM(path)
             ours = _divergence(exact, np.stack([llm.logits(passage) for passage in passages]))
             theirs = _divergence(exact, _llama_cpp_logits(path, passages))
             yield {"Case": f"{NAMES[model]} {kind}", "Octavo": ours, "llama.cpp": theirs, "Ratio": ours / theirs}

@@ -16,9 +16,9 @@ import octavo
 
 PEERS = {"flash": on_cuda.flash, "cuDNN": on_cuda.cudnn, "Flex": on_cuda.flex}
 TOKENS = 1 << 18  # a gibibyte of 16-bit cache, in the usual shape
-_ROTATED_BYTES = 4 << 30
+_ROTATED_BYTES = 4 << 30  # decode cycles through layers that hold about this much, so that none stays in the L2 cache
 _MOST_LAYERS = 32
-_MOST_DISAGREEMENT = 0.02
+_MOST_DISAGREEMENT = 0.02  # a contender whose relative error from Octavo is larger has been called wrongly
 _ROUNDS = 9
 
 Call = Callable[[], object]
@@ -26,7 +26,7 @@ Call = Callable[[], object]
 
 class Case(NamedTuple):
     lengths: list[int]
-    queries: int = 1  # of each sequence
+    queries: int = 1  # new tokens in each sequence
     heads: int = 32
     kv_heads: int = 8
     dim: int = 128
@@ -35,25 +35,40 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         low, high, count = min(self.lengths), max(self.lengths), len(self.lengths)
         text = f"{count} x {low:,}" if low == high else f"{count} ragged, {low:,} to {high:,}"
-        shape = "" if self[2:5] == (32, 8, 128) else f", {self.heads}/{self.kv_heads} heads of {self.dim}"
-        return text + shape + ", bf16" * (self.dtype == torch.bfloat16)
+        if (self.heads, self.kv_heads, self.dim) != (32, 8, 128):
+            text += f", {self.heads}/{self.kv_heads} heads of {self.dim}"
+        if self.dtype == torch.bfloat16:
+            text += ", bf16"
+        return text
 
     @property
     def nbytes(self) -> int:
+        """The bytes of one layer's 16-bit keys and values."""
         return sum(self.lengths) * self.kv_heads * self.dim * 4
 
     def normal(self, tokens: int, heads: int) -> torch.Tensor:
         return torch.randn(tokens, heads, self.dim, dtype=self.dtype, device="cuda")
 
 
+class Calls(NamedTuple):
+    """The calls on one way of storing a case's keys and values. Each list has a call for each layer."""
+
+    attends: list[Call]
+    writes: list[Call]
+
+
 def ragged(sequences: int) -> list[int]:
+    """Return uneven lengths that add up to `TOKENS`."""
     shares = torch.rand(sequences, generator=torch.Generator().manual_seed(0)) ** 2 + 0.01
     lengths = (shares / shares.sum() * TOKENS).long().tolist()
     return [lengths[0] + TOKENS - sum(lengths), *lengths[1:]]
 
 
 def interleave(contenders: dict[str, Call], calls: int) -> dict[str, float]:
-    """Microseconds for each of the `calls` that a contender makes: the median over rounds in which all take a turn."""
+    """Return each contender's microseconds per call, given that one run of it makes `calls` calls.
+
+    Contenders take turns for `_ROUNDS` rounds, and the median counts.
+    """
     times = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, contender in contenders.items():
@@ -79,78 +94,83 @@ def replayed(calls: list[Call]) -> Call:
 
 def replayed_by_torch(calls: list[Call]) -> Call:
     in_turn(calls)()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         in_turn(calls)()
-    return lambda: (graph.replay(), calls)  # which own the tensors
+    return lambda: (graph.replay(), calls)  # naming `calls` keeps the graph's tensors alive
 
 
 def copying(nbytes: int, layers: int) -> Call:
-    """Moves this many bytes a layer, counting those read and those written."""
+    """Return a plain copy that moves `nbytes` for each layer, counting both the bytes read and those written."""
     source = torch.randint(256, (layers * nbytes // 2,), dtype=torch.uint8, device="cuda")
     return partial(torch.empty_like(source).copy_, source)
 
 
 class Operands:
-    """One case's queries, keys and values, and the ways that Octavo can hold enough layers of them to miss the L2."""
+    """One case's queries, keys and values, which can be stored in enough layers to miss the L2 cache."""
 
     def __init__(self, case: Case, layers: int) -> None:
-        self.case, self.layers = case, layers
+        self.case = case
+        self.layers = layers
         self.q = case.normal(case.queries * len(case.lengths), case.heads)
         self.k, self.v = (case.normal(sum(case.lengths), case.kv_heads) for _ in range(2))
         self.out = torch.empty_like(self.q)
 
-    def cache(self, dtype: object) -> tuple[list[Call], list[Call]]:
-        """The calls that attend, and those that write every token."""
+    def cache(self, dtype: object) -> Calls:
+        """Store the tokens in a `KVCache`. The returned writes store only the new tokens."""
         lengths, queries = self.case.lengths, self.case.queries
-        cache = octavo.KVCache(self.layers, *self.k.shape[1:], len(self.k) + 64 * len(lengths), dtype, device="cuda")
+        capacity = len(self.k) + 64 * len(lengths)  # each sequence takes whole pages
+        cache = octavo.KVCache(self.layers, self.case.kv_heads, self.case.dim, capacity, dtype, device="cuda")
         sequences = [cache.new_sequence() for _ in lengths]
-        for counts, part in (
-            ([n - queries for n in lengths], slice(-queries)),
-            ([queries] * len(lengths), slice(-queries, None)),
-        ):
+        past = [n - queries for n in lengths], slice(-queries)
+        new = [queries] * len(lengths), slice(-queries, None)
+        for counts, part in past, new:
             step = cache.extend(sequences, counts)
             k, v = (torch.cat([each[part] for each in x.split(lengths)]) for x in (self.k, self.v))
             writes = [partial(cache.write, layer, k, v, step) for layer in range(self.layers)]
             in_turn(writes)()
-        return [
-            partial(octavo.attention, self.q, cache, layer, step, out=self.out) for layer in range(self.layers)
-        ], writes
+        attends = [partial(octavo.attention, self.q, cache, layer, step, out=self.out) for layer in range(self.layers)]
+        return Calls(attends, writes)
 
-    def pools(self, layout: str) -> tuple[list[Call], list[Call]]:
-        """Likewise, on shuffled pages of 16."""
-        case, widths = self.case, [-(-length // 16) for length in self.case.lengths]
-        table = (
-            torch.nn.utils.rnn.pad_sequence(torch.randperm(sum(widths)).split(widths), batch_first=True).int().cuda()
-        )
-        lengths, attends, writes = torch.tensor(case.lengths).int().cuda(), [], []
+    def pools(self, layout: str) -> Calls:
+        """Store the tokens in a caller's shuffled pages of 16. The returned writes store every token."""
+        case = self.case
+        page_counts = [-(-length // 16) for length in case.lengths]
+        shuffled = torch.randperm(sum(page_counts)).split(page_counts)
+        table = torch.nn.utils.rnn.pad_sequence(shuffled, batch_first=True).int().cuda()
+        lengths = torch.tensor(case.lengths).int().cuda()
         shapes = {
             "NHD": [(16, case.kv_heads, case.dim)] * 2,
             "vllm": [(case.kv_heads, case.dim // 8, 16, 8), (case.kv_heads, case.dim, 16)],
         }
+        attends, writes = [], []
         for _ in range(self.layers):
-            pages = *(self.k.new_zeros(sum(widths), *shape) for shape in shapes[layout]), table, lengths, layout
-            writes.append(partial(octavo.append_tokens, self.k, self.v, *pages, query_lengths=lengths))
-            attends.append(partial(octavo.paged_attention, self.q, *pages, out=self.out))
+            k_pages, v_pages = (self.k.new_zeros(sum(page_counts), *shape) for shape in shapes[layout])
+            paged = {"k_pages": k_pages, "v_pages": v_pages, "page_table": table, "lengths": lengths, "layout": layout}
+            writes.append(partial(octavo.append_tokens, self.k, self.v, **paged, query_lengths=lengths))
+            attends.append(partial(octavo.paged_attention, self.q, **paged, out=self.out))
         in_turn(writes)()
-        return attends, writes
+        return Calls(attends, writes)
 
-    def holdings(self, names: list[str]) -> dict[str, tuple[list[Call], list[Call]]]:
+    def storages(self, names: list[str]) -> dict[str, Calls]:
+        """Store the tokens in each way that is named: "Octavo" or "int8" for a `KVCache`, or else a page layout."""
         caches = {"Octavo": self.case.dtype, "int8": "int8"}
         return {name: self.cache(caches[name]) if name in caches else self.pools(name) for name in names}
 
     def fastest(self, peer: Callable) -> list[Call] | None:
+        """Return a call for each layer by the peer's fastest route, or None if it cannot run the case."""
         routes = dict(enumerate(peer(self.q, self.case.lengths, self.case.kv_heads)))
         times = interleave({n: replayed_by_torch([route(self.k, self.v)]) for n, route in routes.items()}, 1)
-        return (
-            [routes[min(times, key=times.get)](self.k.clone(), self.v.clone()) for _ in range(self.layers)]
-            if times
-            else None
-        )
+        if not times:
+            return None
+        best = routes[min(times, key=times.get)]
+        return [best(self.k.clone(), self.v.clone()) for _ in range(self.layers)]
 
 
 def compare(case: Case, ours: list[str], peers: list[str], layers: int) -> dict[str, float]:
+    """Check that every contender agrees with Octavo, and return their microseconds per layer."""
     operands = Operands(case, layers)
-    calls = {name: attends for name, (attends, _) in operands.holdings(ours).items()}
+    calls = {name: storage.attends for name, storage in operands.storages(ours).items()}
     theirs = {name: found for name in peers if (found := operands.fastest(PEERS[name]))}
     expected = calls["Octavo"][0]().float()
     for name, (call, *_) in (calls | theirs).items():
@@ -172,10 +192,9 @@ def gpu_decode(peers: list[str]) -> Iterator[dict]:
         Case([8192]),
     ]
     for case in usual + others:
-        rivals = [name for name in peers if name != "Flex" or case in usual]  # which compiles for each shape
-        times = compare(
-            case, ["Octavo", "int8", "NHD", "vllm"], rivals, min(_ROTATED_BYTES // case.nbytes + 1, _MOST_LAYERS)
-        )
+        rivals = [name for name in peers if name != "Flex" or case in usual]  # Flex compiles for each shape
+        layers = min(_ROTATED_BYTES // case.nbytes + 1, _MOST_LAYERS)
+        times = compare(case, ["Octavo", "int8", "NHD", "vllm"], rivals, layers)
         copy = times.pop("Copy")
         yield {"Case": str(case)} | times | {"Share of a copy": f"{copy / times['Octavo']:.0%}"}
 
@@ -189,19 +208,19 @@ def gpu_prefill(peers: list[str]) -> Iterator[dict]:
         Case([32768], 32768),
         long._replace(dim=64),
     ):
-        times = compare(case, ["Octavo", "int8", "NHD", "vllm"], [n for n in peers if n != "Flex" or case == long], 2)
+        rivals = [name for name in peers if name != "Flex" or case == long]
+        times = compare(case, ["Octavo", "int8", "NHD", "vllm"], rivals, layers=2)
         del times["Copy"], times["Eager"]
-        yield (
-            {"Case": str(case)}
-            | times
-            | ({"Lead over flash": times["flash"] / times["Octavo"]} if "flash" in times else {})
-        )
+        row = {"Case": str(case)} | times
+        if "flash" in times:
+            row["Lead over flash"] = times["flash"] / times["Octavo"]
+        yield row
 
 
 def gpu_writes(peers: list[str]) -> Iterator[dict]:
     for case in Case([1] * 64), Case([32768], 32768):
-        holdings = Operands(case, 8).holdings(["Octavo", "int8", "NHD", "vllm"])
-        contenders = {name: replayed(writes) for name, (_, writes) in holdings.items()}
+        storages = Operands(case, 8).storages(["Octavo", "int8", "NHD", "vllm"])
+        contenders = {name: replayed(storage.writes) for name, storage in storages.items()}
         yield {"Case": str(case)} | interleave(contenders | {"Copy": copying(2 * case.nbytes, 8)}, 8)
 
 

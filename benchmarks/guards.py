@@ -1,4 +1,7 @@
-"""What refusing a huge prompt and identifying a model cost. Run as a program, this file measures one of them."""
+"""The cost of refusing a huge prompt, and of fingerprinting a model's weights for its first save.
+
+Each is measured in a fresh process, which runs this file with the job's name.
+"""
 
 import sys
 import tempfile
@@ -14,7 +17,8 @@ import octavo
 
 
 def _refusal() -> Callable[[], object]:
-    llm, manual = octavo.LLM("ibm-granite/granite-3.1-1b-a400m-instruct"), "".join(topics.values())
+    llm = octavo.LLM("ibm-granite/granite-3.1-1b-a400m-instruct")
+    manual = "".join(topics.values())
     messages = [{"role": "user", "content": (manual * 99)[:10_000_000]}]
 
     def refuse() -> None:
@@ -31,6 +35,7 @@ def _first_save() -> Callable[[], object]:
 
 
 _folder = tempfile.TemporaryDirectory()
+# Each function does its set-up, and returns the call to measure.
 _JOBS = {
     "Refusing 10 MB of prose, for a context of 131,072": _refusal,
     "The first save of a prefix, with 3.4 GB of weights": _first_save,
@@ -44,4 +49,5 @@ def guards() -> Iterator[dict]:
 
 
 if __name__ == "__main__":
-    print(*seconds_and_megabytes(_JOBS[sys.argv[1]]()))
+    prepare = _JOBS[sys.argv[1]]
+    print(*seconds_and_megabytes(prepare()))

@@ -1,4 +1,4 @@
-"""The ways to make a case's call. Each is a function from a case to its calls, one for each copy of the data."""
+"""The interfaces through which a case can be called: NumPy, torch, a graph, a stream, page layouts and adapters."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from octavo.bench.timing import Call
 from octavo.compat import ktransformers
 from octavo.formats import F16, GGML_TYPES, QuantisedKV
 
-_QUEUED_CALLS = 4  # a stream's caller runs this far ahead
+_QUEUED_CALLS = 4  # how many calls a stream's caller may run ahead of the stream
 _GGML_IDS = {element: number for number, element in GGML_TYPES.items()}
 
 
@@ -23,6 +23,7 @@ def _plain(case: Case) -> list:
 
 
 def on_tensors(call: partial) -> Call:
+    """Return the same call with torch tensors in place of its NumPy arrays."""
     arguments, keywords = tree_map_only(np.ndarray, tensor, (call.args, call.keywords))
     return partial(call.func, *arguments, **keywords)
 
@@ -39,11 +40,12 @@ def queued(call: Call, stream: octavo.Stream) -> Call:
             call()
         stream.synchronize(_QUEUED_CALLS)
 
-    queue.drain = stream.synchronize
+    queue.drain = stream.synchronize  # the timer calls this before it stops the clock
     return queue
 
 
 def in_each_mode(calls: Callable[[], list]) -> dict[str, Callable[[], list[Call]]]:
+    """Given a function that makes eager calls on NumPy arrays, return one for each way of running those calls."""
     return {
         "NumPy": calls,
         "torch": lambda: list(map(on_tensors, calls())),
@@ -53,15 +55,24 @@ def in_each_mode(calls: Callable[[], list]) -> dict[str, Callable[[], list[Call]
 
 
 def _layers_through_ktransformers(case: MlpCase | MoeCase) -> list[Call]:
-    (x, *weights), queue = case.data(), ktransformers.CPUInfer(2)
-    sizes, out = (case.hidden, case.intermediate, 32), np.empty_like(x)
-    types = *[_GGML_IDS[case.stored]] * 3, next(n for each, n in _GGML_IDS.items() if each.dtype == x.dtype)
+    x, *weights = case.data()
+    out = np.empty_like(x)
+    queue = ktransformers.CPUInfer(2)
+    # The configs are positional, as in KTransformers. Octavo ignores the stride and the limits on a group's length.
+    sizes = case.hidden, case.intermediate
+    stride, group_min_len, group_max_len = 32, 10, 1024
+    activation_type = next(number for element, number in _GGML_IDS.items() if element.dtype == x.dtype)
+    types = [_GGML_IDS[case.stored]] * 3 + [activation_type]
     if isinstance(case, MlpCase):
-        make = partial(ktransformers.mlp.MLP, ktransformers.mlp.MLPConfig(*sizes, 1024, *weights, *types))
+        config = ktransformers.mlp.MLPConfig(*sizes, stride, group_max_len, *weights, *types)
+        make = partial(ktransformers.mlp.MLP, config)
         arguments = case.tokens, x, out
     else:
-        config = ktransformers.moe.MOEConfig(case.experts, case.choices, *sizes, 10, 1024, True, *weights, *types)
-        make, arguments = partial(ktransformers.moe.MOE, config), (case.tokens, case.choices, *case.routing(), x, out)
+        config = ktransformers.moe.MOEConfig(
+            case.experts, case.choices, *sizes, stride, group_min_len, group_max_len, True, *weights, *types
+        )
+        make = partial(ktransformers.moe.MOE, config)
+        arguments = case.tokens, case.choices, *case.routing(), x, out
 
     def call(layer: ktransformers.mlp.MLP) -> None:
         queue.submit(layer.forward(*arguments))
@@ -71,22 +82,23 @@ def _layers_through_ktransformers(case: MlpCase | MoeCase) -> list[Call]:
 
 
 def interfaces(case: Case) -> dict[str, Callable[[], list[Call]]]:
-    """Those that can run the case."""
+    """Map the name of each interface that can run the case to a function that makes its calls, one for each copy."""
     ways = in_each_mode(partial(_plain, case))
     if not isinstance(case, AttentionCase):
         return ways | {"KTransformers": partial(_layers_through_ktransformers, case)}
-    ways = ways if case.page_size >= 16 else {}
+    if case.page_size < 16:  # too small for a KVCache
+        ways = {}
     if isinstance(case.stored, QuantisedKV):
         return ways
     pages = partial(CallerPages, case, page_size=case.page_size)
-    chunked = not case.values_in_keys and not case.dim % (16 // case.stored.bytes)
-    for layout in ("NHD", "HND", "vllm")[: 2 + chunked]:
+    fits_vllm = not case.values_in_keys and case.dim % (16 // case.stored.bytes) == 0  # its keys are in 16-byte chunks
+    for layout in ("NHD", "HND", "vllm") if fits_vllm else ("NHD", "HND"):
         ways[f"{layout} pages"] = lambda layout=layout: pages(layout).direct()
     if not case.masked:
         ways["flash-attn"] = lambda: pages("NHD").through_flash_attn()
     if case.queries == 1 and all(option is None for option in case.options.values()):
         ways["Ascend"] = lambda: pages("NHD").through_ascend()
-        if case.stored is F16 and chunked:
+        if case.stored is F16 and fits_vllm:
             ways["TVM"] = lambda: pages("vllm").through_tvm()
             ways["KTransformers"] = partial(through_ktransformers, case)
     return ways

@@ -1,4 +1,4 @@
-"""A case's keys and values as callers would keep them, and the calls that each interface makes on them."""
+"""A case's keys and values in pages that a caller owns, and the calls that each interface makes on them."""
 
 from functools import partial
 
@@ -16,6 +16,7 @@ PAGE_SIZE = 16  # vLLM's classic block, and the hardest size in common use
 
 
 def _shuffled_table(lengths: np.ndarray, page_size: int) -> np.ndarray:
+    """Return a page table that scatters the sequences' pages over the pool at random."""
     counts = -(-lengths // page_size)
     table = np.zeros((len(counts), counts.max()), np.int32)
     table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
@@ -23,7 +24,9 @@ def _shuffled_table(lengths: np.ndarray, page_size: int) -> np.ndarray:
 
 
 def _empty_pools(case: AttentionCase, layout: str, pages: int, page_size: int) -> list[np.ndarray]:
-    heads, dims, chunk = case.kv_heads, (case.dim, case.value_dim), 16 // case.stored.bytes
+    heads = case.kv_heads
+    dims = case.dim, case.value_dim
+    chunk = 16 // case.stored.bytes
     shapes = {
         "NHD": [(page_size, heads, dim) for dim in dims],
         "HND": [(heads, page_size, dim) for dim in dims],
@@ -33,31 +36,44 @@ def _empty_pools(case: AttentionCase, layout: str, pages: int, page_size: int) -
 
 
 class CallerPages:
-    """Shuffled pages of `page_size`, or a dense cache if that is None. They are aligned like Octavo's own."""
+    """A case in shuffled pages of `page_size` tokens, or in a dense cache if that is None.
+
+    The pools are aligned like a `KVCache`'s. Each method returns one call for each copy of them.
+    """
 
     def __init__(self, case: AttentionCase, layout: str, page_size: int | None = PAGE_SIZE) -> None:
-        (self.q, k, v), self.case, self.layout, self.lengths = case.data(), case, layout, np.int32(case.lengths)
+        self.case = case
+        self.layout = layout
+        self.lengths = np.int32(case.lengths)
+        self.q, k, v = case.data()
+        self.out = np.empty((*self.q.shape[:2], case.value_dim), self.q.dtype)
         table = _shuffled_table(self.lengths, page_size or max(case.lengths))
-        pools = _empty_pools(case, layout, table.max() + 1, page_size or max(case.lengths))
-        self.table, self.out = table if page_size else None, np.empty((*self.q.shape[:2], case.value_dim), self.q.dtype)
-        octavo.append_tokens(k, v, *pools, self.table, self.lengths, layout, query_lengths=self.lengths)
-        self.copies = [list(map(aligned_copy, pools)) for _ in range(case.work.copies)]
-        for copy in self.copies if case.values_in_keys else ():
-            copy[1] = copy[0][..., : case.value_dim]
+        self.table = table if page_size else None
+        k_pages, v_pages = _empty_pools(case, layout, table.max() + 1, page_size or max(case.lengths))
+        octavo.append_tokens(k, v, k_pages, v_pages, self.table, self.lengths, layout, query_lengths=self.lengths)
+        self.copies: list[tuple[np.ndarray, np.ndarray]] = []  # of the key pages and the value pages
+        for _ in range(case.work.copies):
+            keys = aligned_copy(k_pages)
+            values = keys[..., : case.value_dim] if case.values_in_keys else aligned_copy(v_pages)
+            self.copies.append((keys, values))
 
     def direct(self) -> list[Call]:
-        rest = self.table, self.lengths, self.layout
         options = self.case.options | {"out": self.out}
-        return [partial(octavo.paged_attention, self.q, *pools, *rest, **options) for pools in self.copies]
+        return [
+            partial(octavo.paged_attention, self.q, k, v, self.table, self.lengths, self.layout, **options)
+            for k, v in self.copies
+        ]
 
     def through_flash_attn(self) -> list[Call]:
-        case, q = self.case, tensor(self.q).unflatten(0, (len(self.lengths), -1))
+        case = self.case
+        q = tensor(self.q).unflatten(0, (len(self.lengths), -1))
         options = {"cache_seqlens": tensor(self.lengths), "block_table": tensor(self.table), "causal": True}
         options |= {"window_size": ((case.window or 0) - 1, -1), "alibi_slopes": case.slopes}
         return [partial(flash_attn.flash_attn_with_kvcache, q, *map(tensor, pools), **options) for pools in self.copies]
 
     def through_ascend(self) -> list[Call]:
-        case, options = self.case, {"scale_value": self.case.dim**-0.5, "out": tensor(self.out)}
+        case = self.case
+        options = {"scale_value": self.case.dim**-0.5, "out": tensor(self.out)}
         if case.alibi:
             bias = case.slopes[:, None, None] * np.arange(1 - max(case.lengths), 1)
             options |= {"mask": tensor(bias.astype(self.q.dtype)), "mask_type": 2}
@@ -73,26 +89,56 @@ class CallerPages:
         q, table, lengths, longest, out = map(
             tvm_ffi.from_dlpack, (self.q, self.table, self.lengths, self.lengths.max(keepdims=True), self.out)
         )
-        rest = table, lengths, self.copies[0][0].shape[3], longest, out
-        return [partial(function, q, *map(tvm_ffi.from_dlpack, pools), *rest) for pools in self.copies]
+        return [
+            partial(
+                function, q, tvm_ffi.from_dlpack(k), tvm_ffi.from_dlpack(v), table, lengths, k.shape[3], longest, out
+            )
+            for k, v in self.copies
+        ]
 
 
 def through_ktransformers(case: AttentionCase) -> list[Call]:
-    """Each call submits one task and waits for it. The blocks hold 128 tokens."""
-    (q, k, v), lengths, layers, kvcache = case.data(), np.int32(case.lengths), case.work.copies, ktransformers.kvcache
-    table, queue = _shuffled_table(lengths, 128), ktransformers.CPUInfer(2)
-    kinds = kvcache.AnchorType.FIXED, kvcache.ggml_type.FP16, kvcache.RetrievalType.LAYER
-    sizes = layers, case.kv_heads, case.heads, case.dim, 128
-    cache = kvcache.KVCache(kvcache.KVCacheConfig(*sizes, 1, *kinds, 1, 1, 0, table.max() + 1, len(lengths), 2))
-    for row, *tokens in zip(table, *(np.split(x, lengths.cumsum()[:-1]) for x in (k, v)), strict=True):
+    """Return calls that each submit one attention task and wait for it. The blocks hold 128 tokens."""
+    q, k, v = case.data()
+    lengths = np.int32(case.lengths)
+    layers = case.work.copies
+    table = _shuffled_table(lengths, 128)
+    sequences, blocks_per_sequence = table.shape
+    queue = ktransformers.CPUInfer(2)
+    kvcache = ktransformers.kvcache
+    config = kvcache.KVCacheConfig(
+        layer_num=layers,
+        kv_head_num=case.kv_heads,
+        q_head_num=case.heads,
+        head_dim=case.dim,
+        block_len=128,
+        anchor_num=1,
+        anchor_type=kvcache.AnchorType.FIXED,
+        kv_type=kvcache.ggml_type.FP16,
+        retrieval_type=kvcache.RetrievalType.LAYER,
+        layer_step=1,
+        token_step=1,
+        layer_offset=0,
+        max_block_num=table.max() + 1,
+        max_batch_size=sequences,
+        max_thread_num=2,
+    )
+    cache = kvcache.KVCache(config)
+    boundaries = lengths.cumsum()[:-1]
+    for blocks, keys, values in zip(table, np.split(k, boundaries), np.split(v, boundaries), strict=True):
         for layer in range(layers):
-            queue.submit(cache.update_kvcache_fp16(*tokens, layer, row, 1, len(row), np.int32([0]), len(tokens[0])))
+            task = cache.update_kvcache_fp16(keys, values, layer, blocks, 1, len(blocks), np.int32([0]), len(keys))
+            queue.submit(task)
     queue.sync()
     arrays = [tensor(x) for x in (q, np.empty_like(q), np.empty(q.shape[:2], np.float32), table, lengths)]
 
     def call(layer: int) -> None:
-        addresses = [array.data_ptr() for array in arrays]
-        queue.submit(cache.attn(*addresses[:3], layer, 0, 1, *table.shape, *addresses[3:], -1, -1, -1))
+        q_at, out_at, lse_at, table_at, lengths_at = [array.data_ptr() for array in arrays]
+        # One query for each sequence. The three -1s ask for every block, which is dense attention.
+        task = cache.attn(
+            q_at, out_at, lse_at, layer, 0, 1, sequences, blocks_per_sequence, table_at, lengths_at, -1, -1, -1
+        )
+        queue.submit(task)
         queue.sync()
 
     return [partial(call, layer) for layer in range(layers)]

@@ -1,4 +1,4 @@
-"""A whole model's start and memory."""
+"""A whole model's start-up time and peak memory, each measured in a fresh process."""
 
 import sys
 import tempfile
@@ -26,6 +26,7 @@ for _ in llm.stream(list(range(100, 100 + int(sys.argv[2]))), 8, on_step=lambda 
 
 
 def start() -> Iterator[dict]:
+    """The time from starting Python to the first token, with an empty kernel cache and then with a full one."""
     with tempfile.TemporaryDirectory() as empty:
         first = seconds_to_first_token(OCTAVO_START, folder_of(SMOLLM), OCTAVO_CACHE_DIR=empty)
         rounds = [
@@ -41,6 +42,7 @@ def start() -> Iterator[dict]:
 
 
 def memory() -> Iterator[dict]:
+    """Peak resident memory, split into the weights, the KV cache's pages and the rest."""
     weights = (folder_of(SMOLLM) / "model.safetensors").stat().st_size / MEGABYTE
     with tempfile.TemporaryDirectory() as empty:
         for name, depth in ("First run, which compiles", 128), ("Later run", 128), ("Later run", 8000):

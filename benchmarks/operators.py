@@ -1,4 +1,4 @@
-"""Attention and the MLP, beside their peers and the machine's limit."""
+"""Attention, the MLP and the mixture of experts, beside their peers and the machine's limit."""
 
 import timeit
 from collections.abc import Iterator
@@ -12,15 +12,19 @@ from octavo.cpu.simd import host
 from octavo.formats import BF16, F16, INT4, INT8, QUANTISED
 
 PEERS = {"vLLM": on_vllm, "OpenVINO": on_openvino, "ggml": on_ggml, "torch": on_torch}
-_MOST_DISAGREEMENT = 0.03  # a peer that is further from Octavo than this has been called wrongly
-_MOST_FROM_CODES = {INT8: 0.15, INT4: 0.35}  # which allow for fp8, and for one scale over all tokens
-_HOPELESS_SECONDS = 2.0
+_PEER_FUNCTIONS = {AttentionCase: "attention", MlpCase: "mlp", MoeCase: "moe"}
+_MOST_DISAGREEMENT = 0.03  # a peer whose relative error from Octavo is larger has been called wrongly
+# Peers' quantised caches are coarser: some are fp8, and some share one scale over all tokens.
+_MOST_QUANTISED_DISAGREEMENT = {INT8: 0.15, INT4: 0.35}
+_TOO_SLOW_SECONDS = 2.0  # a call that takes longer is timed only once
 _COMMON = [element for element in QUANTISED if element.name in ("q8_0", "q4_0", "q4_k", "q6_k")]
 
 
 def _fastest(variants: Iterator[Variant]) -> tuple[float, Variant | None]:
+    """Return the quickest variant's seconds per call, and that variant. It is None if the peer offers none."""
+
     def seconds(variant: Variant) -> float:
-        if (first := timeit.timeit(variant.calls[0], number=1)) > _HOPELESS_SECONDS:
+        if (first := timeit.timeit(variant.calls[0], number=1)) > _TOO_SLOW_SECONDS:
             return first
         return min(timeit.timeit(call, number=1) for call in (variant.calls * 2)[1:6])
 
@@ -28,27 +32,35 @@ def _fastest(variants: Iterator[Variant]) -> tuple[float, Variant | None]:
 
 
 def ready_peers(case: Case, peers: dict, ours: Call) -> tuple[dict[str, list[Call]], dict[str, float]]:
-    """Each peer's fastest calls, checked against Octavo's result; and one call's time for those too slow to repeat."""
-    contenders, hopeless, expected = {}, {}, tensor(ours()).float().flatten()
+    """Choose each peer's fastest variant, and check its result against that of Octavo's call `ours`.
+
+    Returns two dicts by peer: the calls to time, and the seconds of one call for the peers that are too slow to repeat.
+    """
+    expected = tensor(ours()).float().flatten()
+    operation = _PEER_FUNCTIONS[type(case)]
+    contenders, too_slow = {}, {}
     for name, peer in peers.items():
-        variants = getattr(peer, type(case).__name__.removesuffix("Case").lower(), lambda _: ())
-        seconds, variant = _fastest(variants(case))
-        if variant:
-            if seconds > _HOPELESS_SECONDS:
-                hopeless[name] = seconds  # its one call stands for it
-                continue
-            disagreement = (variant.result().float().flatten() - expected).norm() / expected.norm()
-            if not disagreement < _MOST_FROM_CODES.get(case.stored, _MOST_DISAGREEMENT):
-                raise RuntimeError(f"{name} ({variant.name}) differs from Octavo by {disagreement:.2g} on {case}")
-            contenders[name] = variant.calls
-    return contenders, hopeless
+        if not hasattr(peer, operation):
+            continue
+        seconds, variant = _fastest(getattr(peer, operation)(case))
+        if variant is None:
+            continue
+        if seconds > _TOO_SLOW_SECONDS:
+            too_slow[name] = seconds
+            continue
+        disagreement = (variant.result().float().flatten() - expected).norm() / expected.norm()
+        if not disagreement < _MOST_QUANTISED_DISAGREEMENT.get(case.stored, _MOST_DISAGREEMENT):
+            raise RuntimeError(f"{name} ({variant.name}) differs from Octavo by {disagreement:.2g} on {case}")
+        contenders[name] = variant.calls
+    return contenders, too_slow
 
 
 def _compare(case: Case, peers: dict, others: dict[str, list[Call]] | None = None) -> dict:
+    """Time one case, and return its row. `others` are further calls to time, which do not count as peers."""
     ours = case.calls(case.work.copies)
-    contenders, hopeless = ready_peers(case, peers, ours[0])
+    contenders, too_slow = ready_peers(case, peers, ours[0])
     timing = interleave(case.work, {"Octavo": ours} | contenders | (others or {}))
-    seconds = timing.seconds | hopeless
+    seconds = timing.seconds | too_slow
     row = {"Case": f"{case.stored.name} {case}"}
     row |= {f"{name} ms": seconds[name] * 1e3 for name in ["Octavo", *peers, *(others or ())] if name in seconds}
     if peers:
@@ -64,7 +76,7 @@ def attention() -> Iterator[dict]:
 
 
 def shapes() -> Iterator[dict]:
-    """Decode on other head groups and sizes."""
+    """Decode with other GQA group sizes and head sizes."""
     for stored in F16, BF16:
         for length, heads, kv_heads, dim in [
             (2048, 32, 8, 128),
@@ -80,13 +92,16 @@ def shapes() -> Iterator[dict]:
             (16384, 20, 1, 80),
             (8192, 32, 8, 56),
         ]:
-            yield _compare(AttentionCase(stored, (length,), 1, heads, kv_heads, dim), {})
+            yield _compare(AttentionCase(stored, (length,), heads=heads, kv_heads=kv_heads, dim=dim), {})
 
 
 def targets() -> Iterator[dict]:
     """The slower instruction sets that this CPU has, each against its own peak."""
     cases = [AttentionCase(stored, (32768,)) for stored in (F16, BF16)]
-    cases += [AttentionCase(F16, (2048,), 2048), *(MlpCase(stored, 512) for stored in (F16, BF16, *_COMMON[:2]))]
+    cases += [
+        AttentionCase(F16, (2048,), queries=2048),
+        *(MlpCase(stored, 512) for stored in (F16, BF16, *_COMMON[:2])),
+    ]
     for target in host.runnable_targets()[1:]:
         if target.name in ("avx512-base", "avx2"):
             with patch.object(host, "active_target", lambda target=target: target):
@@ -105,7 +120,7 @@ def quantised() -> Iterator[dict]:
             yield _compare(MlpCase(stored, tokens), {"ggml": on_ggml, "OpenVINO": on_openvino})
     for stored in _COMMON:
         for tokens in 1, 4, 512:
-            yield _compare(MlpCase(stored, tokens, 1024, 2816), {"ggml": on_ggml})
+            yield _compare(MlpCase(stored, tokens, hidden=1024, intermediate=2816), {"ggml": on_ggml})
 
 
 def experts() -> Iterator[dict]:

@@ -16,6 +16,7 @@ from octavo.compat import ascend
 from octavo.cpu.runtime.memory import aligned_copy
 from octavo.formats import BF16, F16
 
+# Each column's layout and page size. None is a dense cache.
 _LAYOUTS = {
     "NHD": ("NHD", PAGE_SIZE),
     "HND": ("HND", PAGE_SIZE),
@@ -26,8 +27,10 @@ _LAYOUTS = {
 
 
 def _beside_our_layout(case: AttentionCase, contenders: dict[str, list[Call]]) -> tuple[dict, Timing]:
+    """Time the contenders and vLLM. The row gives each time as a multiple of a `KVCache`'s."""
     own = case.calls(case.work.copies)
-    timing = interleave(case.work, {"own": own} | contenders | ready_peers(case, {"vLLM": on_vllm}, own[0])[0])
+    peers, _ = ready_peers(case, {"vLLM": on_vllm}, own[0])
+    timing = interleave(case.work, {"own": own} | contenders | peers)
     ratios = {name: seconds / timing.seconds["own"] for name, seconds in timing.seconds.items() if name != "own"}
     return {"Case": f"{case.stored.name} {case}", "KVCache ms": timing.seconds["own"] * 1e3} | ratios, timing
 
@@ -37,37 +40,46 @@ def layouts() -> Iterator[dict]:
         *(AttentionCase(F16, lengths) for lengths in [(2048,), (8192,), RAGGED_LENGTHS]),
         AttentionCase(BF16, (8192,)),
         AttentionCase(F16, (8192,), kv_heads=32),
-        AttentionCase(F16, (16384,), 1, 9, 3, 64),
+        AttentionCase(F16, (16384,), heads=9, kv_heads=3, dim=64),
         *(AttentionCase(stored, (2048,), queries=2048) for stored in (F16, BF16)),
         AttentionCase(F16, (2048,), queries=2048, kv_heads=32),
     ]:
-        yield _beside_our_layout(case, {name: CallerPages(case, *how).direct() for name, how in _LAYOUTS.items()})[0]
+        contenders = {name: CallerPages(case, layout, size).direct() for name, (layout, size) in _LAYOUTS.items()}
+        row, _ = _beside_our_layout(case, contenders)
+        yield row
 
 
 def adapters() -> Iterator[dict]:
     for lengths in (2048,), (8192,), (32768,), RAGGED_LENGTHS:
-        rows = CallerPages(case := AttentionCase(F16, lengths), "NHD")
-        contenders = {"flash_attn": rows.through_flash_attn(), "ascend": rows.through_ascend()}
+        case = AttentionCase(F16, lengths)
+        nhd = CallerPages(case, "NHD")
+        contenders = {"flash_attn": nhd.through_flash_attn(), "ascend": nhd.through_ascend()}
         contenders |= {"tvm": CallerPages(case, "vllm").through_tvm(), "ktransformers": through_ktransformers(case)}
         row, timing = _beside_our_layout(case, contenders)
         yield row | {"ktransformers' share of the limit": f"{timing.shares['ktransformers']:.0%}"}
 
 
 def biased() -> Iterator[dict]:
+    """A short decode with wide keys and an ALiBi bias, eager and replayed."""
     for stored in F16, BF16:
-        case = AttentionCase(stored, (128,), 1, 32, 32, 288, 128, alibi=True)
-        own, peers = case.calls(case.work.copies), {"ggml": on_ggml, "OpenVINO": on_openvino}
+        case = AttentionCase(stored, (128,), kv_heads=32, dim=288, narrower_values=128, alibi=True)
+        own = case.calls(case.work.copies)
         contenders = {"KVCache": own, "ascend": CallerPages(case, "NHD", 128).through_ascend()}
         contenders |= {f"{name}, replayed": list(map(captured, calls)) for name, calls in contenders.items()}
-        seconds = interleave(case.work, contenders | ready_peers(case, peers, own[0])[0]).seconds
+        peers, _ = ready_peers(case, {"ggml": on_ggml, "OpenVINO": on_openvino}, own[0])
+        seconds = interleave(case.work, contenders | peers).seconds
         yield {"Case": f"{stored.name} {case}"} | {f"{name} ms": time * 1e3 for name, time in seconds.items()}
 
 
 def _writers(case: AttentionCase) -> dict[str, list[Call]]:
-    [tokens], copies = case.lengths, case.work.copies
-    sources = [list(map(aligned_copy, case.data()[1:])) for _ in range(copies)]
+    """Return calls that store the case's keys and values in each layout, and plain copies of the same bytes."""
+    [tokens] = case.lengths
+    copies = case.work.copies
+    _, k, v = case.data()
+    sources = [[aligned_copy(k), aligned_copy(v)] for _ in range(copies)]
     cache = octavo.KVCache(copies, case.kv_heads, case.dim, tokens, case.stored.name)
-    step, targets = cache.extend([cache.new_sequence()], [tokens]), [list(map(aligned_copy, pair)) for pair in sources]
+    step = cache.extend([cache.new_sequence()], [tokens])
+    targets = [list(map(aligned_copy, pair)) for pair in sources]
     writers = {"KVCache": [partial(cache.write, layer, *pair, step) for layer, pair in enumerate(sources)]}
     for layout in "NHD", "HND", "vllm":
         pages = CallerPages(case, layout)

@@ -21,24 +21,42 @@ import sweep
 from octavo.cli.info import machine
 from octavo.cpu.simd.llvm import host_cpu
 
+# A section is a function that yields one table's rows. Its name marks that table in the docs.
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(
-            operators.attention,
-            operators.shapes,
-            operators.targets,
-            operators.mlp,
-            operators.quantised,
-            operators.experts,
-            overheads.overheads,
-        ),
-        *(pages.layouts, pages.adapters, pages.biased, pages.writes),
-        *(long_context.caches, long_context.sparse, long_context.saving, quality.divergence, quality.retrieval),
-        *(engine.short_contexts, engine.long_contexts, engine.patched, models.start, models.memory),
-        *(sharding.sharded, sharding.projection, scaling.scaling, guards.guards),
-        *(sweep.sweep_attention, sweep.sweep_layers, sweep.sweep_rows, engine.sweep_models),
-        *(gguf_models.gguf_speed, gguf_models.gguf_loading, gguf_models.gguf_accuracy),
+        operators.attention,
+        operators.shapes,
+        operators.targets,
+        operators.mlp,
+        operators.quantised,
+        operators.experts,
+        overheads.overheads,
+        pages.layouts,
+        pages.adapters,
+        pages.biased,
+        pages.writes,
+        long_context.caches,
+        long_context.sparse,
+        long_context.saving,
+        quality.divergence,
+        quality.retrieval,
+        engine.short_contexts,
+        engine.long_contexts,
+        engine.patched,
+        models.start,
+        models.memory,
+        sharding.sharded,
+        sharding.projection,
+        scaling.scaling,
+        guards.guards,
+        sweep.sweep_attention,
+        sweep.sweep_layers,
+        sweep.sweep_rows,
+        engine.sweep_models,
+        gguf_models.gguf_speed,
+        gguf_models.gguf_loading,
+        gguf_models.gguf_accuracy,
     )
 }
 

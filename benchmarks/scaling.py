@@ -29,15 +29,18 @@ def _filled(tokens: int, dtype: str = "f16") -> tuple[octavo.KVCache, int]:
 def _decode(tokens: int, dtype: str = "f16", **options: object) -> None:
     cache, sequence = _filled(tokens, dtype)
     for _ in range(10):
-        cache.write(0, _TOKENS[:1], _TOKENS[:1], step := cache.extend([sequence], [1]))
+        step = cache.extend([sequence], [1])
+        cache.write(0, _TOKENS[:1], _TOKENS[:1], step)
         octavo.attention(_TOKENS[:1], cache, 0, step, **options)
 
 
 def _forks(count: int) -> None:
     cache, parent = _filled(_CHUNK)
-    sequences, rows = [cache.fork(parent) for _ in range(count)], np.broadcast_to(_TOKENS[0], (count, 8, 64))
+    sequences = [cache.fork(parent) for _ in range(count)]
+    rows = np.broadcast_to(_TOKENS[0], (count, 8, 64))
     for _ in range(3):
-        cache.write(0, rows, rows, step := cache.extend(sequences, [1] * count))
+        step = cache.extend(sequences, [1] * count)
+        cache.write(0, rows, rows, step)
         octavo.attention(rows, cache, 0, step)
     for sequence in sequences:
         cache.free(sequence)
@@ -45,15 +48,18 @@ def _forks(count: int) -> None:
 
 def _forks_of_a_step(count: int) -> None:
     cache = octavo.KVCache(1, 1, 8, 64 * count)
-    sequences, rows = [cache.new_sequence() for _ in range(count)], np.zeros((count, 1, 8), np.float32)
+    sequences = [cache.new_sequence() for _ in range(count)]
+    rows = np.zeros((count, 1, 8), np.float32)
     cache.write(0, rows, rows, cache.extend(sequences, [1] * count))
     for sequence in sequences:
         cache.fork(sequence)
 
 
 def _broken_characters(count: int) -> None:
+    """Stream tokens that never complete a UTF-8 character."""
     tokenizer = _llm().tokenizer
-    stream, half_a_character = TextStream(tokenizer.spelling, [100]), tokenizer.encode("\U000f0000")[:1]
+    stream = TextStream(tokenizer.spelling, [100])
+    half_a_character = tokenizer.encode("\U000f0000")[:1]
     for _ in range(count):
         stream.add(half_a_character, last=False)
 
@@ -66,7 +72,8 @@ def _saving(tokens: int) -> None:
 
 
 def _experts(tokens: int) -> None:
-    weights, x = _TOKENS.reshape(16, 128, 128), np.resize(_TOKENS, (tokens, 128))
+    weights = _TOKENS.reshape(16, 128, 128)
+    x = np.resize(_TOKENS, (tokens, 128))
     octavo.MoE(weights, weights, weights, dtype="q8_0")(x, *octavo.route(x[:, :16], 4))
 
 
@@ -74,7 +81,10 @@ def _queued(kind: type, calls: int) -> None:
     with kind() as block:
         for _ in range(calls):
             octavo.add(_TOKENS[0], _TOKENS[1], scale=0, out=_TOKENS[0])
-    block.replay() if kind is octavo.Graph else block.synchronize()
+    if kind is octavo.Graph:
+        block.replay()
+    else:
+        block.synchronize()
 
 
 @lru_cache
@@ -86,6 +96,7 @@ def _prompts(count: int) -> None:
     _llm().generate(np.random.default_rng(0).integers(100, 40_000, (count, 12)), max_tokens=4)
 
 
+# Each job's function, which takes a size, and its usual size.
 _JOBS: dict[str, tuple[Callable[[int], None], int]] = {
     "Filling a sequence, and decoding": (_decode, 102_400),
     "The same, int8 and sparse": (partial(_decode, dtype="int8", sparse=octavo.Sparse()), 102_400),
@@ -101,13 +112,14 @@ _JOBS: dict[str, tuple[Callable[[int], None], int]] = {
 
 
 def seconds_and_megabytes(job: Callable[[], object]) -> tuple[float, float]:
-    """How long it takes, and what it adds to the peak of memory."""
+    """Run `job`, and return how long it took and how much it added to the process's peak resident memory."""
 
     def resident(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident("VmRSS"), time.perf_counter()
+    before = resident("VmRSS")
+    start = time.perf_counter()
     job()
     return time.perf_counter() - start, (resident("VmHWM") - before) / MEGABYTE
 
@@ -118,13 +130,19 @@ def _measure(name: str, size: int) -> None:
     print(*seconds_and_megabytes(partial(job, size)))
 
 
+def _in_a_fresh_process(name: str, size: int) -> tuple[float, float]:
+    seconds, megabytes = output(sys.executable, __file__, name, size).split()
+    return float(seconds), float(megabytes)
+
+
 def scaling() -> Iterator[dict]:
     for name, (_, usual) in _JOBS.items():
-        # The first run may compile, and a virtual machine's memory is ten times as slow when it is first touched.
-        runs = (output(sys.executable, __file__, name, size).split() for size in (10 * usual, 10 * usual, usual))
-        _, (longer, higher), (seconds, peak) = (map(float, run) for run in runs)
-        row = {"Case": name, "Size": f"{usual:,}", "Seconds": seconds, "At ten times": longer}
-        yield row | {"Added MB": peak, "MB at ten times": higher}
+        # This run is discarded. It may compile, and a virtual machine's memory is ten times as slow when first touched.
+        _in_a_fresh_process(name, 10 * usual)
+        large_seconds, large_megabytes = _in_a_fresh_process(name, 10 * usual)
+        seconds, megabytes = _in_a_fresh_process(name, usual)
+        row = {"Case": name, "Size": f"{usual:,}", "Seconds": seconds, "At ten times": large_seconds}
+        yield row | {"Added MB": megabytes, "MB at ten times": large_megabytes}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import torch
 from octavo.compat import ascend as torch_npu  # was: import torch_npu
 from octavo.compat.ascend import npu  # was: torch.npu
 
-query, table = torch.randn(1, 8, 64).half(), torch.tensor([[1, 0]]).int()
+query = torch.randn(1, 8, 64).half()
+table = torch.tensor([[1, 0]]).int()
 key_cache, value_cache = torch.randn(2, 2, 64, 2, 64).half()  # [blocks, block_size, kv_heads, dim]
 out = torch.empty_like(query)
 
@@ -15,7 +16,9 @@ def attend(length, out):
     return torch_npu.atb._npu_paged_attention_v2(query, key_cache, table, [length], out=out, **options)
 
 
-graph, event, update_stream = npu.NPUGraph(), npu.ExternalEvent(), npu.Stream()
+graph = npu.NPUGraph()
+event = npu.ExternalEvent()  # holds each replay back until its update is done
+update_stream = npu.Stream()
 with npu.graph(graph):
     stream = npu.current_stream()
     event.wait(stream)

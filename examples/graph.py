@@ -24,7 +24,7 @@ for token in range(100):
         cache.free(sequences.pop(1))
     cache.extend(sequences, [1] * len(sequences), out=step)
     for array in q, k, v:
-        random.standard_normal(out=array, dtype=np.float32)  # in place, where the graph will look
+        random.standard_normal(out=array, dtype=np.float32)  # in place, since the graph reads these arrays
     graph.replay()
 
 assert np.array_equal(out, octavo.attention(q, cache, LAYERS - 1, step))

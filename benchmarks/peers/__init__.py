@@ -1,7 +1,7 @@
 """Other libraries' kernels, called on Octavo's cases.
 
-A peer has some of `attention(case)`, `mlp(case)` and `moe(case)`.
-Each yields the ways of calling it that may be the fastest.
+A peer is a module with some of the functions `attention(case)`, `mlp(case)` and `moe(case)`. Each yields a `Variant`
+for every way of calling the library that may be the fastest, and nothing for a case that the library cannot run.
 """
 
 from collections.abc import Callable
@@ -26,6 +26,7 @@ class Variant(NamedTuple):
 
 
 def tensor(array: np.ndarray) -> torch.Tensor:
+    """Return a torch tensor on the same memory, for bf16 too."""
     return like(torch.empty(0), array)
 
 
@@ -34,15 +35,19 @@ def tensors(case: Case) -> list[torch.Tensor]:
 
 
 def by_sequence(case: AttentionCase) -> list[list[torch.Tensor]]:
-    """q, k and v for each sequence, as [heads, tokens, dim]."""
+    """Return q, k and v for each sequence, as [heads, tokens, dim]."""
     q, k, v = tensors(case)
     parts = zip(q.split(case.queries), k.split(case.lengths), v.split(case.lengths), strict=True)
     return [[part.transpose(0, 1).contiguous() for part in sequence] for sequence in parts]
 
 
 def within_window(case: AttentionCase) -> list[tuple]:
-    """`by_sequence`, less the keys before the window, and with an additive mask [queries, keys] if one is needed."""
-    results, masks = [], None if case.mask is None else tensor(case.mask)[:, 0].split(case.queries)
+    """Return (q, k, v, mask) for each sequence, leaving out the keys that are before every query's window.
+
+    The mask is additive, [queries, keys], and is None if every query sees every key.
+    """
+    results = []
+    masks = None if case.mask is None else tensor(case.mask)[:, 0].split(case.queries)
     for number, (length, (q, k, v)) in enumerate(zip(case.lengths, by_sequence(case), strict=True)):
         ages = torch.arange(length - case.queries, length)[:, None] - torch.arange(length)
         seen = (ages >= 0) & (ages < (case.window or length)) & (masks[number][:, :length] if masks else True)

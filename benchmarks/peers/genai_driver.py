@@ -14,21 +14,24 @@ import openvino_genai as genai
 folder, cache, *sizes = sys.argv[1:]
 threads, sequences, depth, new_tokens, repeats = map(int, sizes)
 scheduling = genai.SchedulerConfig()
-scheduling.cache_size, scheduling.max_num_batched_tokens, scheduling.enable_prefix_caching = 2, 512, False
+scheduling.cache_size = 2
+scheduling.max_num_batched_tokens = 512
+scheduling.enable_prefix_caching = False
 # Without this, the first prompts would be generating while the last were still being read.
 scheduling.dynamic_split_fuse = sequences == 1
 if sequences > 1:
     scheduling.max_num_batched_tokens = sequences * depth
 properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": cache}
 pipeline = genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
-numbers, generator = iter(range(1 << 30)), np.random.default_rng(0)
+request_ids = iter(range(1 << 30))
+generator = np.random.default_rng(0)
 
 
 def rates(depth: int) -> tuple[float, float]:
     settings = genai.GenerationConfig(max_new_tokens=new_tokens + 1, ignore_eos=True)
     prompts = generator.integers(100, 40_000, (sequences, 1, depth))
-    handles, stamps = [pipeline.add_request(next(numbers), ov.Tensor(ids), settings) for ids in prompts], []
-    stamps.append(time.perf_counter())
+    handles = [pipeline.add_request(next(request_ids), ov.Tensor(ids), settings) for ids in prompts]
+    stamps = [time.perf_counter()]
     while pipeline.has_non_finished_requests():
         pipeline.step()
         stamps.append(time.perf_counter())
@@ -37,6 +40,6 @@ def rates(depth: int) -> tuple[float, float]:
     return sequences * depth / (first_token - stamps[0]), sequences * new_tokens / (stamps[-1] - first_token)
 
 
-rates(16)
+rates(16)  # warms up
 for _ in range(repeats):
     print(*rates(depth))

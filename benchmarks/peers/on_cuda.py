@@ -10,12 +10,15 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-# Given one layer's packed keys and values [tokens, heads, dim], it returns a call that attends to a copy of them.
+# A route takes one layer's packed keys and values [tokens, heads, dim], and returns a call that attends to them.
 Route = Callable[[torch.Tensor, torch.Tensor], Callable[[], torch.Tensor]]
 
 
 def _dense(attend: Callable, q: torch.Tensor, lengths: list[int], folded: int = 0) -> Route:
-    """`folded` is the number of KV heads, to put each one's query heads along the tokens' axis."""
+    """Return a route that pads the sequences to a dense batch.
+
+    If `folded` is the number of KV heads, each group's query heads are passed as that many queries of one head.
+    """
 
     def route(*packed: torch.Tensor) -> Callable[[], torch.Tensor]:
         k, v = (pad_sequence(x.split(lengths), batch_first=True).transpose(1, 2).contiguous() for x in packed)
@@ -27,6 +30,8 @@ def _dense(attend: Callable, q: torch.Tensor, lengths: list[int], folded: int = 
 
 
 def _sdpa(backend: SDPBackend, q: torch.Tensor, lengths: list[int], kv_heads: int) -> Iterator[Route]:
+    """Yield the routes through one SDPA back end, which needs sequences of equal length."""
+
     def attend(*operands: torch.Tensor, **options: bool) -> torch.Tensor:
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(*operands, is_causal=len(q) > len(lengths), **options)
@@ -42,8 +47,10 @@ def flash(q: torch.Tensor, lengths: list[int], kv_heads: int) -> Iterator[Route]
     if len(set(lengths)) > 1:
         group = q.shape[1] // kv_heads
         rows = q.unflatten(1, (kv_heads, group)).transpose(1, 2).flatten(0, 1)
-        ends = [torch.tensor([0, *sizes], device="cuda").cumsum(0).int() for sizes in ([group] * len(q), lengths)]
-        attend = partial(varlen_attn, cu_seq_q=ends[0], cu_seq_k=ends[1], max_q=group, max_k=max(lengths))
+        query_ends, key_ends = (
+            torch.tensor([0, *sizes], device="cuda").cumsum(0).int() for sizes in ([group] * len(q), lengths)
+        )
+        attend = partial(varlen_attn, cu_seq_q=query_ends, cu_seq_k=key_ends, max_q=group, max_k=max(lengths))
         yield lambda k, v: lambda: attend(rows, k, v).unflatten(0, (-1, group)).transpose(1, 2)
 
 
@@ -53,7 +60,9 @@ def cudnn(q: torch.Tensor, lengths: list[int], kv_heads: int) -> Iterator[Route]
 
 def flex(q: torch.Tensor, lengths: list[int], kv_heads: int) -> Iterator[Route]:
     torch.compiler.reset()
-    stops, count, mask = torch.tensor(lengths, device="cuda"), len(q) // len(lengths), None
+    stops = torch.tensor(lengths, device="cuda")
+    count = len(q) // len(lengths)  # of each sequence's queries
+    mask = None
     if count > 1:
         mask = create_block_mask(lambda b, h, query, key: key <= query, None, None, count, count)
     elif len(set(lengths)) > 1:

@@ -20,10 +20,12 @@ LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
 
 _library = ctypes.CDLL(str(LLAMA_CPP / "build/bin/libggml-cpu.so"))
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30, torch.int32: 26}
-_REPACKED = {"q4_0", "q4_k", "iq4_nl", *["q2_k"] * _library.ggml_cpu_has_avx512()}  # on x86
-_FOR_CODES = {INT8: GGML_TYPES[8], INT4: GGML_TYPES[2]}  # Q8_0 and Q4_0
+_REPACKED = {"q4_0", "q4_k", "iq4_nl"}  # the types that ggml repacks on x86
+if _library.ggml_cpu_has_avx512():
+    _REPACKED.add("q2_k")
+_QUANTISED_CACHE_TYPES = {INT8: GGML_TYPES[8], INT4: GGML_TYPES[2]}  # Q8_0 and Q4_0
 _MOST_UNFUSED_QUERIES = 256
-_FP32_SUMS = 10  # as llama.cpp asks for
+_FP32_SUMS = 10  # ggml's code for fp32 accumulation, which llama.cpp asks for too
 
 
 class _ContextSettings(ctypes.Structure):
@@ -31,6 +33,7 @@ class _ContextSettings(ctypes.Structure):
 
 
 def _ggml(name: str, *args: Any) -> c_void_p:
+    """Call the C function `ggml_NAME`, passing Python's integers as int64 and returning a pointer."""
     function = getattr(_library, f"ggml_{name}")
     function.restype = c_void_p
     return c_void_p(function(*(c_int64(arg) if isinstance(arg, int) else arg for arg in args)))
@@ -52,21 +55,25 @@ class _Graph:
     """One call's tensors and nodes."""
 
     def __init__(self) -> None:
-        self._context, self._contents = _ggml("init", _ContextSettings(4 << 20, None, True)), list[tuple]()
+        self._context = _ggml("init", _ContextSettings(size=4 << 20, buffer=None, no_alloc=True))
+        self._contents: list[tuple[c_void_p, torch.Tensor]] = []  # constants to copy in once they have memory
 
     def node(self, name: str, *args: Any) -> c_void_p:
         return _ggml(name, self._context, *args)
 
     def constant(self, values: torch.Tensor, stored: Format | None = None) -> c_void_p:
-        kind, sizes = _TYPES.get(values.dtype), [*reversed(values.shape), 1][:3]
+        kind = _TYPES.get(values.dtype)
+        sizes = [*reversed(values.shape), 1][:3]  # ggml lists the innermost axis first
         if isinstance(stored, Quantised):
-            kind, sizes[0] = stored.ggml_id, sizes[0] // stored.ggml_bytes * stored.block
+            kind = stored.ggml_id
+            sizes[0] = sizes[0] // stored.ggml_bytes * stored.block  # from a row's bytes to its weights
         node = self.node("new_tensor_3d", c_int(kind), *sizes)
         self._contents.append((node, values.contiguous()))
         return node
 
     def finish(self, outputs: list[c_void_p]) -> "_Graph":
-        self._outputs, self._graph = outputs, self.node("new_graph")
+        self._outputs = outputs
+        self._graph = self.node("new_graph")
         for output in outputs:
             _ggml("build_forward_expand", self._graph, output)
         return self.allocate(_ggml("backend_cpu_buffer_type"))
@@ -91,17 +98,21 @@ class _Graph:
 
 
 def _mask(case: AttentionCase, length: int, bias: torch.Tensor | None) -> tuple[torch.Tensor, c_float]:
-    """A mask, which ggml multiplies by each head's slope, and the number that it derives the slopes from."""
-    distances = (torch.arange(length) - torch.arange(length - case.queries, length)[:, None]) * case.alibi
-    return (distances + (0 if bias is None else bias)).half(), c_float(8 * case.alibi)
+    """Return an additive mask, which ggml multiplies by each head's slope, and the `max_bias` that gives the slopes."""
+    distances = torch.arange(length) - torch.arange(length - case.queries, length)[:, None]
+    mask = distances if case.alibi else torch.zeros_like(distances)
+    if bias is not None:
+        mask = mask + bias
+    return mask.half(), c_float(8 if case.alibi else 0)
 
 
 def _fused(
     graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any
 ) -> c_void_p:
+    """Attention by ggml's flash-attention kernel."""
     added, max_bias = _mask(case, k.shape[1], bias)
     mask = graph.constant(added) if bias is not None or case.alibi else None
-    stored = _FOR_CODES.get(case.stored)
+    stored = _QUANTISED_CACHE_TYPES.get(case.stored)
     if stored:
         k, v = (torch.from_numpy(quantise(x.numpy(), stored)) for x in (k, v))
     operands = graph.constant(q.float()), graph.constant(k, stored), graph.constant(v, stored), mask
@@ -113,8 +124,9 @@ def _fused(
 def _two_products(
     graph: _Graph, case: AttentionCase, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any
 ) -> c_void_p:
-    """With each group's heads as the rows of one product, and the keys padded as its fast path needs."""
-    length, rows = k.shape[1], q.float().view(case.kv_heads, -1, case.dim)
+    """Attention as two GEMMs and a softmax. A group's heads are the rows, and keys are padded for the fast path."""
+    length = k.shape[1]
+    rows = q.float().view(case.kv_heads, -1, case.dim)
     k, v = (torch.nn.functional.pad(x, (0, 0, 0, -length % 32)) for x in (k, v))
     added, max_bias = _mask(case, length, bias)
     padded = torch.nn.functional.pad(added, (0, -length % 32), value=-torch.inf).repeat(case.heads // case.kv_heads, 1)
@@ -125,11 +137,14 @@ def _two_products(
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    sequences, coded, ways = within_window(case), case.stored in _FOR_CODES, {"flash": _fused}
-    if coded and (case.dim % 32 or case.value_dim % 32):
+    sequences = within_window(case)
+    is_quantised = case.stored in _QUANTISED_CACHE_TYPES
+    ways = {"flash": _fused}
+    if is_quantised and (case.dim % 32 or case.value_dim % 32):
         return
-    # Slopes follow the KV heads once a group's heads are rows. With long prompts, llama.cpp uses only the first way.
-    if not (coded or case.queries > _MOST_UNFUSED_QUERIES or (case.alibi and case.heads > case.kv_heads)):
+    # Once a group's heads are rows, ggml would give ALiBi's slopes to KV heads and not to query heads. For long
+    # prompts, llama.cpp uses only the fused kernel.
+    if not (is_quantised or case.queries > _MOST_UNFUSED_QUERIES or (case.alibi and case.heads > case.kv_heads)):
         ways["two products"] = _two_products
     for name, attend in ways.items():
         graphs = [_Graph() for _ in range(case.work.copies)]
@@ -143,12 +158,13 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
 
 
 def _gated(case: MlpCase | MoeCase, build: Callable[..., c_void_p]) -> Iterator[Variant]:
-    """`build` takes a graph, the activations and the three weights."""
+    """Yield the variant of a gated layer. `build` takes a graph, the activations and the three weights."""
     x, *weights = tensors(case)
     repack = case.stored.name in _REPACKED and not (case.hidden % 8 or case.intermediate % 8)
     graphs = [_Graph() for _ in range(case.work.copies)]
     for graph in graphs:
-        graph.store = store = _Graph()
+        store = _Graph()  # the weights need a buffer of their own, to be repacked
+        graph.store = store  # keeps that buffer alive
         nodes = [store.constant(weight, case.stored) for weight in weights]
         store.allocate(_repacking_buffer_type() if repack else _ggml("backend_cpu_buffer_type"))
         graph.finish([build(graph, x.float(), *nodes)])
@@ -165,11 +181,13 @@ def mlp(case: MlpCase) -> Iterator[Variant]:
 
 
 def moe(case: MoeCase) -> Iterator[Variant]:
-    """As llama.cpp builds it, from the chosen experts on."""
+    """The mixture as llama.cpp builds it, starting after the routing."""
     ids, shares = map(torch.from_numpy, case.routing())
 
     def build(graph: _Graph, x: torch.Tensor, gate: c_void_p, up: c_void_p, down: c_void_p) -> c_void_p:
-        rows, chosen, row_bytes = graph.constant(x[:, None]), graph.constant(ids.int()), 4 * case.hidden
+        rows = graph.constant(x[:, None])
+        chosen = graph.constant(ids.int())
+        row_bytes = 4 * case.hidden
         hidden = graph.node("swiglu_split", *(graph.node("mul_mat_id", each, rows, chosen) for each in (gate, up)))
         terms = graph.node("mul", graph.node("mul_mat_id", down, hidden, chosen), graph.constant(shares[..., None]))
         sizes = case.hidden, case.tokens, case.choices * row_bytes

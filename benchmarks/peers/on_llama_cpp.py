@@ -13,7 +13,8 @@ from octavo.cli.answering import DEFAULT_MODEL
 from octavo.cpu.runtime.cores import thread_count
 from peers.on_ggml import LLAMA_CPP
 
-SMOLLM, GRANITE = DEFAULT_MODEL, "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = DEFAULT_MODEL
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NAMES = {SMOLLM: "SmolLM2", GRANITE: "granite"}
 CACHES = "f16", "q8_0"
 _PROGRAMS = LLAMA_CPP / "build/bin"
@@ -26,6 +27,7 @@ def folder_of(model: str) -> Path:
 
 
 def gguf_file(model: str, kind: str) -> Path:
+    """Return the path of the model as a GGUF file of this type, which is converted and quantised on first use."""
     path = LLAMA_CPP.parent / f"{Path(model).name}-{kind}.gguf"
     if not path.exists():
         unfinished = path.with_suffix(".part")
@@ -39,25 +41,17 @@ def gguf_file(model: str, kind: str) -> Path:
 
 
 def file_rates(path: Path, job: Job, cache: str) -> np.ndarray:
-    """Of the prompt and of generation, each with the faster of its attention kernels. It does no sampling."""
-    context, depths = job.sequences * (job.depth + 256), ",".join([str(job.depth)] * job.repeats)
-    settings = [
-        "-m",
-        path,
-        "-t",
-        thread_count(),
-        "-c",
-        context,
-        "-ctk",
-        cache,
-        "-ctv",
-        cache,
-        "--output-format",
-        "jsonl",
-    ]
+    """Return tokens per second for the prompt and for generation, without sampling.
+
+    Each is the better of the runs with and without flash attention.
+    """
+    context = job.sequences * (job.depth + 256)
+    depths = ",".join([str(job.depth)] * job.repeats)
+    settings = ["-m", path, "-t", thread_count(), "-c", context]
+    settings += ["-ctk", cache, "-ctv", cache, "--output-format", "jsonl"]
     settings += ["-npp", depths, "-ntg", NEW_TOKENS, "-npl", job.sequences]
     best = []
-    for flash in ("on", "off") if cache == "f16" else ("on",):  # a quantised cache needs it
+    for flash in ("on", "off") if cache == "f16" else ("on",):  # a quantised cache needs flash attention
         lines = output(_PROGRAMS / "llama-batched-bench", *settings, "-fa", flash).splitlines()
         results = [json.loads(line) for line in lines if line.startswith("{")]
         best.append(np.median([(result["speed_pp"], result["speed_tg"]) for result in results], axis=0))

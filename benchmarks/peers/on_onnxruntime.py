@@ -21,7 +21,7 @@ onnxruntime.set_global_thread_pool_sizes(thread_count(), 1)  # or each session's
 
 
 def _quantised(tokens: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """[1, heads, tokens, dim], and the scales."""
+    """Return the codes as [1, heads, tokens, dim], with two to a byte for int4, and each channel's scale."""
     numbers = np.ascontiguousarray(tokens.swapaxes(0, 1)[None], np.float32)
     scales = abs(numbers).max(2, keepdims=True) / (2 ** (bits - 1) - 1)
     codes = (numbers / scales).round().astype(np.int8)
@@ -44,7 +44,7 @@ def _bound(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray],
     for bind, arrays in (binding.bind_input, inputs), (binding.bind_output, _outputs(inputs, out)):
         for name, x in arrays.items():
             bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
-    return partial(lambda *_: session.run_with_iobinding(binding), inputs, out)  # a binding keeps no array alive
+    return partial(lambda *_: session.run_with_iobinding(binding), inputs, out)  # keeps the bound arrays alive
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
@@ -52,7 +52,9 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
         return
     if any(option is not None for option in case.options.values()):
         return
-    [length], bits, (q, k, v) = case.lengths, int(case.stored.bits), case.data()
+    [length] = case.lengths
+    bits = int(case.stored.bits)
+    q, k, v = case.data()
     inputs = {
         name: np.float32(x[-case.queries :]).reshape(1, case.queries, -1)
         for name, x in zip("qkv", (q, k, v), strict=True)
@@ -60,14 +62,16 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
     inputs |= {"last": np.int32([length - 1]), "total": np.int32([length])}
     for name, tokens in ("k", k), ("v", v):
         inputs[f"past_{name}"], inputs[f"{name}_scale"] = _quantised(tokens, bits)
-    out, settings = np.empty_like(inputs["q"]), {"num_heads": case.heads, "kv_num_heads": case.kv_heads}
+    out = np.empty_like(inputs["q"])
+    settings = {"num_heads": case.heads, "kv_num_heads": case.kv_heads}
     settings |= {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": bits}
     node = helper.make_node(
         "GroupQueryAttention", _INPUTS, list(_outputs(inputs, out)), domain="com.microsoft", **settings
     )
     graph = helper.make_graph([node], "attention", _described(inputs), _described(_outputs(inputs, out)))
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    options, model = onnxruntime.SessionOptions(), helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
     options.use_per_session_threads = False
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     pasts = ({name: inputs[name].copy() for name in ("past_k", "past_v")} for _ in range(case.work.copies))

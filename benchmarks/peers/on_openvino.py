@@ -30,6 +30,7 @@ def _type(element: Format) -> ov.Type:
 
 
 def _arithmetic(case: Case) -> Format:
+    """The precision that OpenVINO is told to compute in."""
     return BF16 if (case.stored is BF16 or isinstance(case.stored, QuantisedKV)) and HAS_BF16 else F32
 
 
@@ -70,12 +71,16 @@ def _attention_request(case: AttentionCase, arithmetic: Format, cached: Format) 
     nodes = [*inputs, *map(ops.constant, before), longest, *map(ops.constant, after)]
     node = _PagedAttentionExtension([node.output(0) for node in nodes])
     for kind, size in ("k", case.dim), ("v", case.value_dim):
-        node.get_rt_info()[f"num_{kind}_heads"], node.get_rt_info()[f"{kind}_head_size"] = case.kv_heads, size
+        node.get_rt_info()[f"num_{kind}_heads"] = case.kv_heads
+        node.get_rt_info()[f"{kind}_head_size"] = size
     return _request(node, [*inputs, longest], arithmetic, KV_CACHE_PRECISION=_type(cached))
 
 
 def _feed(request: ov.InferRequest, arithmetic: Format, rows: list[np.ndarray], past: Any, new: Any) -> None:
-    """Sequences with these counts of tokens, in consecutive pages. The op itself appends the new ones."""
+    """Set the inputs for sequences in consecutive pages, with `past` and `new` tokens each.
+
+    `rows` are q, k and v for the new tokens, which the op itself appends to the cache.
+    """
     lengths = np.add(past, new)
     pages = np.cumsum([0, *-(-lengths // _PAGE_SIZE)])
     for index, each in enumerate(rows):
@@ -87,10 +92,14 @@ def _feed(request: ov.InferRequest, arithmetic: Format, rows: list[np.ndarray], 
 def attention(case: AttentionCase) -> Iterator[Variant]:
     if case.masked:
         return
-    arithmetic, (q, k, v), ends = _arithmetic(case), case.data(), np.cumsum(case.lengths)
-    # It refuses a bf16 cache on a CPU without bf16 instructions.
-    cached = case.stored if case.stored not in (F16, BF16) else BF16 if arithmetic is BF16 else F16
-    request, pages = _attention_request(case, arithmetic, cached), sum(page_counts(case, _PAGE_SIZE))
+    arithmetic = _arithmetic(case)
+    q, k, v = case.data()
+    ends = np.cumsum(case.lengths)
+    cached = case.stored
+    if cached in (F16, BF16):  # OpenVINO refuses a bf16 cache on a CPU without bf16 instructions
+        cached = BF16 if arithmetic is BF16 else F16
+    request = _attention_request(case, arithmetic, cached)
+    pages = sum(page_counts(case, _PAGE_SIZE))
 
     def new_pools() -> list[ov.Tensor]:
         inputs = request.get_compiled_model().inputs[3:5]
@@ -100,10 +109,12 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
         ]
 
     # Only the op knows its quantised layouts, so it fills the pools, with each page as a short prompt.
-    filled, sizes = new_pools(), [min(_PAGE_SIZE, n - start) for n in case.lengths for start in range(0, n, _PAGE_SIZE)]
+    filled = new_pools()
+    sizes = [min(_PAGE_SIZE, n - start) for n in case.lengths for start in range(0, n, _PAGE_SIZE)]
     _feed(request, arithmetic, [np.zeros((len(k), *q.shape[1:]), np.float32), k, v], [0] * pages, sizes)
     _infer(request, *filled)
-    new_tokens, counts = (ends[:, None] - np.arange(case.queries, 0, -1)).ravel(), [case.queries] * len(ends)
+    new_tokens = (ends[:, None] - np.arange(case.queries, 0, -1)).ravel()
+    counts = [case.queries] * len(ends)
     _feed(request, arithmetic, [q, k[new_tokens], v[new_tokens]], np.subtract(case.lengths, counts), counts)
     calls = [partial(_infer, request, *new_pools()) for _ in range(case.work.copies)]
     for call in calls:
@@ -114,9 +125,11 @@ def attention(case: AttentionCase) -> Iterator[Variant]:
 
 def _compressed(blocks: np.ndarray, element: Quantised) -> Any:
     """Q8_0 or Q4_0 as OpenVINO's compressed weights: unsigned codes in groups of 32, with f16 scales."""
-    parts, shape = take_apart(blocks, element), [len(blocks), blocks.shape[1] // element.ggml_bytes, 32]
+    parts = take_apart(blocks, element)
+    shape = [len(blocks), blocks.shape[1] // element.ggml_bytes, 32]
     kind, zero = (ov.Type.u8, 128) if element.signed else (ov.Type.u4, 8)
-    codes, stored = parts.codes.ravel(), ov.Tensor(kind, shape)
+    codes = parts.codes.ravel()
+    stored = ov.Tensor(kind, shape)
     stored.data.reshape(-1)[:] = codes ^ 128 if element.signed else codes[::2] | codes[1::2] << 4
     operands = (
         ops.convert(x, ov.Type.f16) for x in (ops.constant(stored), ops.constant(np.full((1, 1, 1), zero), kind))
@@ -134,7 +147,8 @@ def mlp(case: MlpCase) -> Iterator[Variant]:
 
 
 def _mlp(case: MlpCase, arithmetic: Format) -> Variant:
-    (x, gate, up, down), requests = case.data(), []
+    x, gate, up, down = case.data()
+    requests = []
 
     def linear(rows: Any, weight: np.ndarray) -> Any:
         quantised = isinstance(case.stored, Quantised)

@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""PyTorch's scaled dot-product attention and linear layers, on dense tensors."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -18,7 +18,8 @@ _HEAD_SIZES = 32, 64, 80, 96, 112, 128, 192, 256
 
 
 def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
-    (q, k, v), counts = tensors(case), page_counts(case, page_size)
+    q, k, v = tensors(case)
+    counts = page_counts(case, page_size)
     tables = torch.arange(sum(counts)).split(counts)
     slots = torch.cat([row[0] * page_size + torch.arange(n) for row, n in zip(tables, case.lengths, strict=True)])
     table = torch.nn.utils.rnn.pad_sequence(tables, batch_first=True).int()
@@ -26,9 +27,11 @@ def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
     pool = torch.zeros(sum(counts), case.kv_heads, 2 * page_size, case.dim, dtype=dtype)
     _kernels.cpu_attn_reshape_and_cache(k, v, *pool.chunk(2, dim=2), slots, "vec", 1.0, 1.0, kind)
 
-    out, lengths = torch.empty_like(q), torch.tensor(case.lengths).int()
+    out = torch.empty_like(q)
+    lengths = torch.tensor(case.lengths).int()
     starts = torch.arange(0, len(q) + 1, case.queries).int()
-    window, slopes = case.window or -1, None if case.slopes is None else tensor(case.slopes)
+    window = case.window or -1
+    slopes = None if case.slopes is None else tensor(case.slopes)
     # vLLM plans once for all layers, so this is not timed.
     sizes = len(counts), case.heads, case.kv_heads, case.dim
     plan = _kernels.get_scheduler_metadata(*sizes, lengths, q.dtype, starts, True, window, "vec", True, None, kind)
@@ -41,7 +44,7 @@ def _with_pages_of(case: AttentionCase, page_size: int) -> Variant:
 
 
 def attention(case: AttentionCase) -> Iterator[Variant]:
-    """Its only quantised cache is fp8, which needs AVX-512 and a head size that 32 divides."""
+    """vLLM's only quantised cache is fp8, which stands in for int8. It needs AVX-512, and `dim` a multiple of 32."""
     if case.stored is INT4 or (case.stored is INT8 and (_LIBRARY == "_C_AVX2" or case.dim % 32)):
         return
     if case.masked or case.dim != case.value_dim or case.dim not in _HEAD_SIZES:
