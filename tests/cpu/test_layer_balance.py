@@ -8,24 +8,40 @@ from support.balance import THREADS, fields, finish_time, launches_of, words_at
 
 from octavo.bench.cases import MlpCase, MoeCase
 from octavo.cpu.linear.panels import Weights
-from octavo.cpu.linear.projection import Projection, Run, _first_panel, project
-from octavo.formats import F16
+from octavo.cpu.linear.projection import Projection, RowGroup, _first_panel, project
+from octavo.formats import F16, I64
+
+
+def dense_works(job, items, tokens, panels):
+    """Rows times panels for each item of a dense layer, whose items take each row group's panel groups in turn."""
+    group_rows = job.group_rows[0]
+    first_rows = group_rows * np.arange(items // len(panels))
+    return np.outer(np.minimum(tokens - first_rows, group_rows), panels).ravel()
+
+
+def routed_works(job, items, panels):
+    """The same for a mixture of experts, whose items take each panel group's row groups in turn."""
+    words = RowGroup.size // I64.bytes
+    row_groups = words_at(job.routed_groups[0], items // len(panels) * words).reshape(-1, words)
+    [rows] = RowGroup.words("rows")
+    return np.outer(panels, row_groups[:, rows]).ravel()
 
 
 def layer_balance(case):
+    """The share of the GEMMs' time for which the average thread is busy."""
     total = longest = 0
     for function, items, threads, words in launches_of(case.calls(1)[0]):
-        if function == project.address(case.stored):
-            job = fields(Projection, words)
-            weights, groups, size = fields(Weights, job.weights), job.panel_groups[0], job.item_rows[0]
-            outline = SimpleNamespace(panel_groups=groups, weights=SimpleNamespace(count=weights.count[0]))
-            panels = np.diff([_first_panel.function(outline, group) for group in range(groups + 1)])
-            if job.runs[0]:
-                works = np.outer(panels, words_at(job.runs[0], items // groups * 3)[Run.words("rows")[0] :: 3])
-            else:
-                works = np.outer(np.minimum(case.tokens - size * np.arange(items // groups), size), panels)
-            total += works.sum() * weights.depth[0]
-            longest += finish_time(works.ravel(), threads) * weights.depth[0]
+        if function != project.address(case.stored):
+            continue
+        job = fields(Projection, words)
+        weights = fields(Weights, job.weights)
+        groups = job.panel_groups[0]
+        outline = SimpleNamespace(panel_groups=groups, weights=SimpleNamespace(count=weights.count[0]))
+        panels = np.diff([_first_panel.function(outline, group) for group in range(groups + 1)])
+        is_routed = job.routed_groups[0] != 0
+        works = routed_works(job, items, panels) if is_routed else dense_works(job, items, case.tokens, panels)
+        total += works.sum() * weights.depth[0]
+        longest += finish_time(works, threads) * weights.depth[0]
     return total / THREADS / longest
 
 

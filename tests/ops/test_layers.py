@@ -1,6 +1,7 @@
 import copy
 import pickle
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -11,6 +12,11 @@ from torch.nn import functional
 
 import octavo
 from octavo import reference
+from octavo.cpu.linear.projection import project
+from octavo.cpu.simd import host
+from octavo.cpu.simd.dots import Dot
+from octavo.cpu.simd.target import Target
+from octavo.formats import BF16, F16
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 sizes = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 129]) | st.integers(1, 300)
@@ -66,6 +72,28 @@ def test_bits_do_not_depend_on_batch_mates_or_threads(target, use_threads, dtype
 def test_f16_weights_do_not_round_or_overflow_the_activations(target):
     x, weights = normal(3, 64, scale=3000), mlp_weights(64, 96, "f16")
     assert_close(octavo.MLP(*weights)(x), reference.mlp(x, *weights), "f32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnF16Dot(Target):
+    """A target whose dot for f16 weights differs from its dot for f32 ones."""
+
+    f16_dot: Dot
+
+    def dot(self, stored):
+        return self.f16_dot if stored is F16 else super().dot(stored)
+
+
+def test_activations_are_packed_for_the_dot_that_reads_them(monkeypatch):
+    rounding = OwnF16Dot("bf16-activations", f16_dot=Dot(left=BF16))
+    monkeypatch.setattr(host, "active_target", lambda: rounding)
+    x, weights = normal(7, 200, dtype="bf16"), mlp_weights(200, 70, "f16")
+    assert_close(octavo.MLP(*weights)(x), reference.mlp(x, *weights), "bf16")
+
+
+def test_a_dot_that_would_misread_the_panels_is_refused():
+    with pytest.raises(AssertionError, match="takes 2 neighbours, but f16 interleaves 1"):
+        project.assembly(OwnF16Dot("f16-pairs", f16_dot=Dot(depth=2)), F16)
 
 
 @each_dtype

@@ -1,4 +1,4 @@
-"""Layers that own packed weights."""
+"""Linear layers and gated MLPs, which own a packed copy of their weights."""
 
 from typing import Any, Self
 
@@ -12,57 +12,71 @@ from octavo.tracing import handle_for, methods_untraced, traced_as_op
 
 
 def layer_input(x: Array, chain: Chain) -> Any:
-    first = chain.layers[0]
-    rows = as_operand(x, "x", first.device)
-    if rows.shape[-1:] != (first.inputs,):
-        raise ValueError(f"x has shape {rows.shape}, but its last axis must be the layer's {first.inputs} inputs")
+    """`x` as an operand, once it is known to be on the layer's device and to have the layer's width."""
+    rows = as_operand(x, "x", chain.device)
+    if rows.shape[-1:] != (chain.inputs,):
+        raise ValueError(f"x has shape {rows.shape}, but its last axis must be the layer's {chain.inputs} inputs")
     return rows
 
 
-def _apply(name: str, x: Array, out: Array | None, chain: Chain, activation: str = "") -> Array:
-    rows = layer_input(x, chain)
-    result, returned = output(out, x, (*rows.shape[:-1], chain.layers[-1].outputs), rows, (rows,))
-    if rows.device == CPU:
-        submit(name, launches(rows, result, chain), allocated=out is None)
-    else:
-        from octavo.gpu.layers import launch
+def _submit_layer(name: str, x: Any, out: Any, chain: Any, allocated: bool) -> None:
+    """Submit a `Chain`'s work on its device, for checked operands. `allocated` says that the op itself made `out`."""
+    if x.device == CPU:
+        submit(name, launches(x, out, chain), allocated=allocated)
+        return
+    from octavo.gpu.layers import launch
 
-        layers: Any = chain.layers
-        gated = layers[0] if activation else None
-        submit_to_device(name, launch(rows, result, layers[-1], gated, activation), allocated=out is None)
+    if chain.gating is None:
+        work = launch(x, out, chain.output)
+    else:
+        work = launch(x, out, chain.output, chain.gating.gate, chain.gating.activation)
+    submit_to_device(name, work, allocated=allocated)
+
+
+def _apply(name: str, x: Array, out: Array | None, chain: Chain) -> Array:
+    rows = layer_input(x, chain)
+    result, returned = output(out, x, (*rows.shape[:-1], chain.output.outputs), rows, (rows,))
+    _submit_layer(name, rows, result, chain, out is None)
     return returned
 
 
 class PackedLayer:
+    """What `Linear`, `MLP` and `MoE` share: their packed weights, and a handle by which torch.compile finds them."""
+
     def _hold(self, chain: Chain) -> None:
-        self._chain, self.outputs, self.handle = chain, chain.layers[-1].outputs, handle_for(self)
+        self._chain = chain
+        self.outputs = chain.output.outputs
+        self.handle = handle_for(self)
 
     def __deepcopy__(self, memo: dict) -> Self:
-        return self  # it never changes
+        return self  # a layer never changes
 
 
 @methods_untraced
 class Linear(PackedLayer):
-    """`x @ weight.T + bias`, for a weight [out, in]. It keeps a packed copy, in `dtype` if that is given.
+    """A linear layer, `x @ weight.T + bias`, for a weight [out, in] and an optional bias [out].
 
-    With a quantised `dtype`, such as "q4_k", the weight may be bytes [out, row] as GGUF stores them.
+    The layer keeps its own packed copy of the weight, in `dtype` if that is given. With a quantised `dtype`, such as
+    "q4_k", the weight may be uint8 [out, bytes of a row], as a GGUF file stores it.
     """
 
     def __init__(self, weight: Array, bias: Array | None = None, *, dtype: Any = None) -> None:
         self.weights = pack(checked("weight", weight, bias, dtype))
-        self._hold(Chain([self.weights]))
+        self._hold(Chain(self.weights))
 
     @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        """[..., in] to [..., out], in the dtype of `x`."""
+        """Apply the layer to `x` [..., in]. The result is [..., out], in the dtype of `x`."""
         return _apply("Linear", x, out, self._chain)
 
 
 @methods_untraced
 class MLP(PackedLayer):
-    """`down(activation(gate(x)) * up(x))`, for weights like `Linear`'s. `dtype` may name a type for each of the three.
+    """A gated MLP, `down(activation(gate(x)) * up(x))`.
 
-    `activation` is "silu", "gelu", "gelu_tanh" or "relu".
+    `gate` and `up` are [intermediate, in] and `down` is [out, intermediate], each in any form that `Linear` takes.
+    `activation` is "silu", "gelu", "gelu_tanh" or "relu". `dtype` is one type for all three weights or, on the CPU,
+    a tuple with a type for each.
     """
 
     def __init__(
@@ -77,11 +91,14 @@ class MLP(PackedLayer):
         up_bias: Array | None = None,
         down_bias: Array | None = None,
     ) -> None:
-        self.weights = pack_gated((gate, up, down), (gate_bias, up_bias, down_bias), activation, dtype, "out, in")
+        chain = pack_gated(
+            gate, up, down, activation, dtype, "out, in", gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
+        )
+        self.weights = chain.weights
         self.activation = activation
-        self._hold(Chain(self.weights, activation))
+        self._hold(chain)
 
     @traced_as_op(results.of_layer)
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        """[..., in] to [..., out], in the dtype of `x`."""
-        return _apply("MLP", x, out, self._chain, self.activation)
+        """Apply the MLP to `x` [..., in]. The result is [..., out], in the dtype of `x`."""
+        return _apply("MLP", x, out, self._chain)

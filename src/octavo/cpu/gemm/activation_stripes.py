@@ -1,8 +1,16 @@
-"""The left operand of a product with quantised weights: rows of bytes, a block of depth at a time.
+"""The left-hand side of a GEMM with quantised weights: activations quantised to int8, a depth block at a time.
 
-A stripe is 32 signed bytes, their fp32 scale, and the sums of the numbers that they stand for, in all and in each half.
-If its scale is its own, the last is instead the integer that takes away what the codes' zero adds, so that a weight
-of zero gives exactly zero.
+A row of a depth block is four *stripes*. A stripe is 32 signed bytes, followed by four words of metadata:
+
+| Word | If the stripe has a scale of its own | If the block's stripes share one scale |
+| --- | --- | --- |
+| 0 | SCALE, in fp32 | SCALE, in fp32 |
+| 1 | TOTAL: the sum of the 32 dequantised values | TOTAL |
+| 2 | Unused | HALF_TOTALS: the sum of the first 16 |
+| 3 | ZERO_CORRECTION: the int32 `-zero * sum(bytes)` | HALF_TOTALS + 1: the sum of the last 16 |
+
+The totals are what the weights' minima are multiplied by. The correction cancels what the weights' zero point adds to
+an integer dot, so that a weight of zero contributes exactly zero.
 """
 
 from typing import Any
@@ -17,39 +25,49 @@ from octavo.cpu.simd.math import ROUNDER
 from octavo.cpu.simd.tile import shuffle
 from octavo.formats import F32, I32
 
-SCALE, TOTAL, HALVES, SURPLUS = range(4)
-DEPTH_BLOCK = 128  # a block of a panel stays in the L1 cache while every row passes over it
-LEFT_STRIPE_BYTES = STRIPE + 4 * F32.bytes
-LEFT_ROW_BYTES = DEPTH_BLOCK // STRIPE * LEFT_STRIPE_BYTES
+SCALE, TOTAL, HALF_TOTALS, ZERO_CORRECTION = range(4)
+DEPTH_BLOCK = 128  # this much of a panel stays in the L1 cache while every row passes over it
+LHS_STRIPE_BYTES = STRIPE + 4 * F32.bytes
+LHS_ROW_BYTES = DEPTH_BLOCK // STRIPE * LHS_STRIPE_BYTES
 _ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 _PAIR_SHARE = 127 / 127.9999  # two numbers that add up to under 128 are rounded to at most 128
 
 
-def numbers_of(stripe: View) -> View:
+def metadata_of(stripe: View) -> View:
     return stripe.after(STRIPE).cast(F32)
 
 
-def _neighbours(vector: Any) -> Any:
+def _swap_neighbours(vector: Any) -> Any:
     return shuffle(vector, vector, [lane ^ 1 for lane in range(vector.type.count)])
 
 
 @unrolled
-def store_left_stripes(destination: View, source: View, stripes: int, whole_bytes: Any, zero: Any) -> None:
-    """They share one scale. The rest is of the codes that they will meet: `whole_bytes` is 1 or 0."""
+def quantise_stripes(destination: View, source: View, stripes: int, whole_bytes: Any, zero: Any) -> None:
+    """Quantise `stripes` x 32 fp32 activations to int8 with one shared scale.
+
+    `whole_bytes` is 1 if the weights' codes use all eight bits, or else 0. AVX2's dot could saturate on such codes,
+    so there the scale also keeps the sum of each two neighbours within 128. `zero` is the weights' code for zero.
+    """
     numbers = source.with_stride(STRIPE).load_rows(stripes, STRIPE)
-    sizes = abs(numbers)
+    magnitudes = abs(numbers)
     if target().byte_dot(None, STRIPE // QUAD).bounds_pairs:
-        sizes = maximum(abs(numbers + numbers.map(_neighbours)) * _PAIR_SHARE * whole_bytes, sizes)
-    largest = sizes.reinterpret(INT32).max().reinterpret(FLOAT)  # as integers, among which a NaN is the largest
-    scale = largest * (1 / 127) + largest * 0.0  # NaN, if any number is not finite
+        pair_sums = numbers + numbers.map(_swap_neighbours)
+        magnitudes = maximum(abs(pair_sums) * _PAIR_SHARE * whole_bytes, magnitudes)
+    largest = magnitudes.reinterpret(INT32).max().reinterpret(FLOAT)  # compared as integers, so that a NaN wins
+    scale = largest * (1 / 127) + largest * 0.0  # the second term makes it NaN if any number is not finite
     for stripe in range(stripes):
-        own = destination.after(stripe * LEFT_STRIPE_BYTES)
-        rounded = store_rounded(own, numbers.row(stripe), where(largest > SMALLEST_SCALED, 127.0 / largest, 0.0))
+        codes = destination.after(stripe * LHS_STRIPE_BYTES)
+        metadata = metadata_of(codes)
+        reciprocal = where(largest > SMALLEST_SCALED, 127.0 / largest, 0.0)
+        integers = store_rounded(codes, numbers.row(stripe), reciprocal) - ROUNDER  # as floats
         if stripes == 1:
-            sums = [(rounded - ROUNDER).sum()]
-            numbers_of(own).cast(I32)[SURPLUS] = fma(sums[0], zero * -1, ROUNDER).reinterpret(INT32) - _ROUNDER_BITS
+            total = integers.sum()
+            # Adding ROUNDER leaves an integer in a float's low bits.
+            metadata.cast(I32)[ZERO_CORRECTION] = fma(total, zero * -1, ROUNDER).reinterpret(INT32) - _ROUNDER_BITS
         else:
-            halves = [Tile((rounded - ROUNDER).parts, 2).row(half).sum() for half in range(2)]
-            sums = [halves[0] + halves[1], *halves]
-        for place, number in enumerate([1.0, *sums]):
-            numbers_of(own)[place] = scale * number
+            halves = [Tile(integers.parts, 2).row(half).sum() for half in range(2)]
+            total = halves[0] + halves[1]
+            for half, half_total in enumerate(halves):
+                metadata[HALF_TOTALS + half] = scale * half_total
+        metadata[SCALE] = scale
+        metadata[TOTAL] = scale * total

@@ -1,6 +1,7 @@
-"""The tile product's form along the lanes, for a panel whose summed axis is contiguous.
+"""The dot-product form of the GEMM microkernel, for a panel whose summed axis is contiguous, such as a caller's keys.
 
-A column takes several lanes, each with a part of its sum, and they are added up at the end.
+Vectors run along the summed axis, so the panel needs no transposing. Each column takes several lanes of an accumulator,
+each with a partial sum, and those lanes are added up at the end. A *piece* is what one step takes from each column.
 """
 
 from typing import Any
@@ -13,8 +14,9 @@ from octavo.cpu.simd.shuffles import sum_neighbours
 
 MOST_COLUMNS = 4 * GRANULE
 COLUMN_OVERRUN = GRANULE  # a panel is read up to this many columns past its width
-PARTIAL_FLOATS = 8 * (MOST_COLUMNS + COLUMN_OVERRUN)  # in each row of a panel's spare
-_MOST_VECTORS = 8  # each column's address takes a register
+_MOST_COLUMN_LANES = 8
+PARTIAL_FLOATS = _MOST_COLUMN_LANES * (MOST_COLUMNS + COLUMN_OVERRUN)  # for each row, in a panel's `spare`
+_MOST_VECTORS = 8  # in a row of a tile, as each column's address takes a register
 
 
 @unrolled
@@ -23,11 +25,12 @@ def _column_lanes(panel: ColumnPanel) -> int:
 
 
 @unrolled
-def _piece(panel: ColumnPanel) -> int:
+def _piece_length(panel: ColumnPanel) -> int:
     return _column_lanes(panel) * target().dot(panel.format).depth
 
 
 def tile_columns(rows: int, panel: ColumnPanel) -> int:
+    """How many columns a tile of this many rows can keep in registers."""
     lanes = target().lanes
     vectors = min(target().tile_floats // rows // lanes, _MOST_VECTORS)
     return min(vectors * lanes // _column_lanes(panel), COLUMN_OVERRUN)
@@ -35,34 +38,38 @@ def tile_columns(rows: int, panel: ColumnPanel) -> int:
 
 @unrolled
 def _start_tile(shape: Any, panel: ColumnPanel, first: Any) -> tuple[Tile, tuple[View, ...]]:
+    """Zeroed accumulators, and the address of each of the tile's columns."""
     columns = tuple(panel.column(first + number) for number in range(shape.columns))
     return zeros(shape.rows, shape.columns * _column_lanes(panel)), columns
 
 
 @unrolled
-def _step(sums: Tile, left: View, panel: ColumnPanel, columns: tuple[View, ...], k: Any) -> Tile:
+def _add_piece(sums: Tile, lhs: View, panel: ColumnPanel, columns: tuple[View, ...], k: Any) -> Tile:
     offset = panel.offset(k)
     pieces = [column.after(offset).cast(panel.format) for column in columns]
-    return target().dot(panel.format).add_along(sums, left.after(k), pieces)
+    return target().dot(panel.format).add_along(sums, lhs.after(k), pieces)
 
 
 @unrolled
 def _add_up_granule(panel: ColumnPanel, partials: View) -> Tile:
-    count, lanes = _column_lanes(panel), target().lanes
-    groups = [partials.after(column * count).load(lanes * count) for column in range(0, GRANULE, lanes)]
-    return Tile([sum_neighbours(group, count) for group in groups])
+    """Reduce the partial sums of a granule of columns to one sum for each."""
+    column_lanes = _column_lanes(panel)
+    lanes = target().lanes
+    groups = [partials.after(column * column_lanes).load(lanes * column_lanes) for column in range(0, GRANULE, lanes)]
+    return Tile([sum_neighbours(group, column_lanes) for group in groups])
 
 
 @native
-def multiply_along(shape: Any, out: View, left: View, panel: Any, depth: int, width: int, streams: Any) -> None:
-    """`out = left @ panel` for one band of rows. `depth` is whole pieces, and `width` at most MOST_COLUMNS."""
-    partials, tile_bytes = panel.spare.with_stride(PARTIAL_FLOATS), shape.columns * depth * panel.format.bytes
+def multiply_along(shape: Any, out: View, lhs: View, panel: Any, depth: int, width: int, streams: Any) -> None:
+    """Compute `out = lhs @ panel` for `shape.rows` rows. `depth` is whole pieces, and `width` at most MOST_COLUMNS."""
+    partials = panel.spare.with_stride(PARTIAL_FLOATS)
+    tile_bytes = shape.columns * depth * panel.format.bytes
     for column in range(0, width, shape.columns):
-        prefetch_all(streams, tile_bytes)  # here, as the loop below has no time to spare
+        prefetch_all(streams, tile_bytes)  # all at once, as the loop below has no time to spare
         streams = skip(streams, tile_bytes)
         sums, columns = _start_tile(shape, panel, column)
-        for k in range(0, depth, _piece(panel)):
-            sums = _step(sums, left, panel, columns, k)
+        for k in range(0, depth, _piece_length(panel)):
+            sums = _add_piece(sums, lhs, panel, columns, k)
         partials.after(column * _column_lanes(panel)).store(sums)
     for row in range(shape.rows):
         for column in range(0, width, GRANULE):

@@ -1,4 +1,4 @@
-"""Copying a matrix from anywhere in memory into a panel, bit for bit."""
+"""Packing a matrix with any strides into a GEMM panel, bit for bit."""
 
 from typing import Any
 
@@ -8,14 +8,17 @@ from octavo.cpu.simd.scattered import Runs
 from octavo.cpu.simd.shuffles import PIECE_BYTES, load_deinterleaved, load_interleaved, load_transposed
 from octavo.formats import U8
 
-# Which of the source's elements are neighbours: none, whole pieces along the summed axis, or all of a row's columns.
-# Or else a few along the summed axis, which the next column's follow; the kinds from SHORT_RUNS on have these lengths.
-NO_RUNS, SUMMED_RUNS, COLUMN_RUNS, SHORT_RUNS = range(4)
+# Which of the source's elements are contiguous in memory. This decides how `pack` can use vector loads.
+NO_RUNS = 0  # none, so they are copied one at a time
+SUMMED_RUNS = 1  # pieces of PIECE_BYTES along the summed axis
+COLUMN_RUNS = 2  # all the columns at each position of the summed axis
+SHORT_RUNS = 3  # `SHORT_RUNS + n` means SHORT_LENGTHS[n] positions of a column, followed by those of the next column
 SHORT_LENGTHS = 2, 4
 
 
 @unrolled
 def piece_length(panel: View) -> int:
+    """How many of the panel's elements make up a piece."""
     return PIECE_BYTES // panel.format.bytes
 
 
@@ -26,24 +29,31 @@ def _interleave(panel: View) -> int:
 
 @unrolled
 def _rows_at(panel: View, base: Any, table: View, count: int) -> tuple[View, ...]:
+    """Views of the addresses `base + table[n]`, for the first `count` entries of the table."""
     return tuple(view_at(base + table[number]).cast(panel.format) for number in range(count))
 
 
 @unrolled
 def _transpose(panel: View, rows: tuple[View, ...], offset: Any) -> None:
+    """Pack one piece from each of a granule's columns. It starts `offset` bytes into each of `rows`."""
     pieces = [row.cast(U8).after(offset) for row in rows]
     panel.store_encoded(load_transposed(pieces, panel.format.bytes * panel.format.interleave))
 
 
 @unrolled
 def _copy_granules(panel: View, rows: tuple[View, ...], first: Any, count: int) -> None:
+    """Pack `count` granules of columns from `first` on, by interleaving `rows`, which are neighbouring positions."""
     for column in range(0, count * GRANULE, GRANULE):
         cell(panel, 0, first + column).write(load_interleaved([row.after(first + column) for row in rows], GRANULE))
 
 
 @unrolled
 def _fetch(upcoming: Any, amount: Any) -> Any:
-    """With no loop, which would slow the shuffles. Runs come with a quarter of a panel, and a view with a whole one."""
+    """Prefetch the next `amount` bytes of `upcoming`, and return the rest.
+
+    The number of instructions is fixed, as a loop would slow the shuffles. Callers give `Runs` for a quarter of a
+    panel, which one instruction covers, and a `View` for a whole panel, which takes four.
+    """
     for line in range(1 if isinstance(upcoming, Runs) else 4):
         upcoming.after(amount * line // 4).prefetch()
     return upcoming.after(amount)
@@ -51,6 +61,7 @@ def _fetch(upcoming: Any, amount: Any) -> Any:
 
 @unrolled
 def _store_short(length: int, panel: View, source: View) -> None:
+    """Pack a granule of columns from a source that has `length` positions of each column in turn."""
     element = panel.format
     panel.store_encoded(load_deinterleaved(source, element.bytes * element.interleave, length // element.interleave))
 
@@ -62,7 +73,7 @@ def _short_lengths() -> tuple[int, ...]:
 
 @native
 def run_length(panel: View, runs: int) -> int:
-    """Along the summed axis."""
+    """How many positions of the summed axis are contiguous in a source with this kind of runs."""
     if runs >= SHORT_RUNS:
         return 2 << (runs - SHORT_RUNS)  # as in SHORT_LENGTHS
     return piece_length(panel) if runs == SUMMED_RUNS else 1
@@ -72,9 +83,11 @@ def run_length(panel: View, runs: int) -> int:
 def pack(panel: View, base: int, summed: View, columns: View, depth: int, width: int, runs: int, upcoming: Any) -> None:
     """Fill exactly `panel[:depth, :width]`. Element (k, c) comes from the address `base + summed[k] + columns[c]`.
 
-    The first row of `upcoming` is prefetched meanwhile.
+    The source has the panel's format, and `runs` says which of its elements are contiguous. The first
+    `upcoming.stride` bytes of `upcoming` are prefetched meanwhile.
     """
-    done, last = 0, width - GRANULE  # the last granule overlaps the one before, if it has to
+    done = 0  # the positions that vector loads have covered
+    last = width - GRANULE  # the last granule's first column; it overlaps the granule before, if it has to
     if runs == SUMMED_RUNS and last >= 0:
         done = depth - depth % piece_length(panel)
         pace = upcoming.stride * GRANULE * piece_length(panel) // (depth * width + 1) + 1
@@ -85,7 +98,8 @@ def pack(panel: View, base: int, summed: View, columns: View, depth: int, width:
                 upcoming = _fetch(upcoming, pace)
                 _transpose(cell(panel, k, first), rows, summed[k])
     elif runs == COLUMN_RUNS and last >= 0:
-        done, wide = depth - depth % _interleave(panel), width - width % (4 * GRANULE)
+        done = depth - depth % _interleave(panel)
+        wide = width - width % (4 * GRANULE)  # the columns that are copied four granules at a time
         pace = upcoming.stride * 4 * GRANULE * _interleave(panel) // (depth * width + 1) + 1
         for k in range(0, done, _interleave(panel)):
             into = cell(panel, k, 0)
@@ -97,11 +111,13 @@ def pack(panel: View, base: int, summed: View, columns: View, depth: int, width:
                 _copy_granules(into, neighbours, min(column, last), 1)
     elif runs >= SHORT_RUNS and last >= 0:
         length = run_length(panel, runs)
-        done, pace = depth - depth % length, upcoming.stride * GRANULE * length // (depth * width + 1) + 1
+        done = depth - depth % length
+        pace = upcoming.stride * GRANULE * length // (depth * width + 1) + 1
         for k in range(0, done, length):
             source = view_at(base + summed[k] + columns[0]).cast(panel.format)
             for column in range(0, width, GRANULE):
-                upcoming, first = _fetch(upcoming, pace), min(column, last)
+                upcoming = _fetch(upcoming, pace)
+                first = min(column, last)
                 into = cell(panel, k, first)
                 switch(runs - SHORT_RUNS, _short_lengths(), _store_short, into, source.after(first * length))
     for k in range(done, depth):
@@ -111,6 +127,6 @@ def pack(panel: View, base: int, summed: View, columns: View, depth: int, width:
 
 @outlined
 def fill_steps(table: View, count: int, step: int) -> None:
-    """Offsets for `pack` along an evenly spaced axis."""
+    """Fill a table of offsets for `pack`, along an axis whose `count` elements are `step` bytes apart."""
     for number in range(count):
         table[number] = number * step

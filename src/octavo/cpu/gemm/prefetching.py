@@ -1,4 +1,9 @@
-"""Spreading the prefetches of the next panel evenly over a product."""
+"""Software prefetching of the next panel, spread evenly over the GEMM on the current one.
+
+The memory to prefetch is cut into one equal part for each of the target's read streams. A *stream* is a view of the
+next address to prefetch in its part. Its stride is the pace: how many bytes to prefetch, over all the streams, for each
+cache line of the current panel that the GEMM reads.
+"""
 
 from typing import Any
 
@@ -8,47 +13,53 @@ from octavo.cpu.simd.emit import target
 
 
 @native
-def _fetch_beyond(upcoming: Any, most: int) -> Any:
-    surplus = max(upcoming.stride - most, 0) & -CACHE_LINE
-    for offset in range(0, surplus, CACHE_LINE):
+def _fetch_excess(upcoming: Any, most: int) -> Any:
+    """Prefetch the start of `upcoming` at once, until about `most` bytes remain. Returns that remainder."""
+    excess = max(upcoming.stride - most, 0) & -CACHE_LINE
+    for offset in range(0, excess, CACHE_LINE):
         upcoming.after(offset).prefetch()
-    return upcoming.after(surplus).with_stride(upcoming.stride - surplus)
+    return upcoming.after(excess).with_stride(upcoming.stride - excess)
 
 
 @unrolled
 def start_streams(upcoming: View | tuple[View, ...], panel_bytes: Any) -> tuple[View, ...]:
-    """A place in each equal part of `upcoming`. Its row is what to fetch while a cache line of the panel is used.
+    """The streams that prefetch `upcoming` while a GEMM reads `panel_bytes`.
 
-    `upcoming` may be given as its parts, one for each of the target's streams.
+    `upcoming` is a view whose stride is its length in bytes, or a tuple of one such part for each stream.
     """
     count = target().read_streams
     if isinstance(upcoming, tuple):
-        parts, total = upcoming, upcoming[0].stride * count
+        parts = upcoming
+        total = upcoming[0].stride * count
     else:
-        upcoming = _fetch_beyond(upcoming, panel_bytes)  # or lines would be skipped
-        parts, total = tuple(upcoming.after(upcoming.stride * n // count) for n in range(count)), upcoming.stride
+        upcoming = _fetch_excess(upcoming, panel_bytes)  # a pace of over a line would skip some lines
+        parts = tuple(upcoming.after(upcoming.stride * n // count) for n in range(count))
+        total = upcoming.stride
     return tuple(part.with_stride((total * CACHE_LINE + panel_bytes - 1) // panel_bytes) for part in parts)
 
 
 @unrolled
 def prefetch(streams: tuple[View, ...], panel_bytes: int) -> tuple[View, ...]:
-    """Fetch what goes with this much of the panel, taking the streams in turn."""
+    """Emit the prefetches that go with reading `panel_bytes`, taking the streams in turn. Returns them advanced."""
     lines = -(-panel_bytes // CACHE_LINE)
     advance = streams[0].stride * panel_bytes // (lines * CACHE_LINE)
     for _ in range(lines):
-        streams[0].prefetch()
-        streams = (*streams[1:], streams[0].after(advance))
+        stream, *others = streams
+        stream.prefetch()
+        streams = (*others, stream.after(advance))
     return streams
 
 
 @unrolled
-def skip(streams: tuple[View, ...], panel_bytes: Any) -> tuple[View, ...]:
-    return tuple(stream.after(_share(streams, panel_bytes)) for stream in streams)
+def _stream_share(streams: tuple[View, ...], panel_bytes: Any) -> Any:
+    """How far each stream advances while the GEMM reads `panel_bytes`."""
+    return streams[0].stride * panel_bytes // (CACHE_LINE * len(streams))
 
 
 @unrolled
-def _share(streams: tuple[View, ...], panel_bytes: Any) -> Any:
-    return streams[0].stride * panel_bytes // (CACHE_LINE * len(streams))
+def skip(streams: tuple[View, ...], panel_bytes: Any) -> tuple[View, ...]:
+    """Advance the streams as if the GEMM had read `panel_bytes`, without prefetching."""
+    return tuple(stream.after(_stream_share(streams, panel_bytes)) for stream in streams)
 
 
 @unrolled
@@ -59,6 +70,6 @@ def _prefetch_each(streams: tuple[View, ...], offset: Any) -> None:
 
 @native
 def prefetch_all(streams: Any, panel_bytes: int) -> None:
-    """Fetch at once what goes with this much of the panel."""
-    for offset in range(0, _share(streams, panel_bytes), CACHE_LINE):
+    """Prefetch, in a loop of its own, all that goes with reading `panel_bytes`. The streams do not advance."""
+    for offset in range(0, _stream_share(streams, panel_bytes), CACHE_LINE):
         _prefetch_each(streams, offset)

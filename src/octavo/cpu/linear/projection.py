@@ -1,219 +1,203 @@
-"""The kernels of layers: packing a left operand, and multiplying it by panels of weights."""
+"""The GEMM of every layer: packed activations times panels of weights, followed by an epilogue."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from octavo.cpu.gemm.activation_stripes import DEPTH_BLOCK, LEFT_ROW_BYTES, LEFT_STRIPE_BYTES, store_left_stripes
-from octavo.cpu.gemm.microkernel import cell, dot_for, multiply
-from octavo.cpu.gemm.quantised_weights import multiply_groups, stripe_at
-from octavo.cpu.gemm.stripes import PANEL_COLUMNS, STRIPE
-from octavo.cpu.linear.panels import Weights
-from octavo.cpu.rowwise.rows import Rows, read_row, write_row
+from octavo.cpu.gemm.activation_stripes import DEPTH_BLOCK
+from octavo.cpu.gemm.microkernel import TILE_ROWS, cell, multiply
+from octavo.cpu.gemm.quantised_weights import multiply_groups
+from octavo.cpu.gemm.stripes import PANEL_COLUMNS
+from octavo.cpu.gemm.weight_decoding import STASH_BYTES, stripe_at
+from octavo.cpu.linear.activations import Activations
+from octavo.cpu.linear.epilogue import Epilogue, apply_epilogue
+from octavo.cpu.linear.panels import Panels, Weights
 from octavo.cpu.runtime.compile_cache import Kernel
-from octavo.cpu.runtime.launch import Extent
-from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, Tile, View, math, native, switch, unrolled, zeros
+from octavo.cpu.runtime.cores import thread_count
+from octavo.cpu.runtime.launch import Extent, Launch, launch, planned_launch, threads_for
+from octavo.cpu.runtime.memory import round_up
+from octavo.cpu.simd import Bytes, Record, View, native, unrolled, zeros
 from octavo.cpu.simd.emit import target
-from octavo.formats import BF16, F32, I32, U8, Format, Quantised
+from octavo.formats import F32, U8, Format, Quantised
 
-ACTIVATIONS = {"silu": math.silu, "gelu": math.gelu, "gelu_tanh": math.gelu_tanh, "relu": math.relu}
-# A left operand suits weights of these formats. U8 stands for the quantised ones, and I32 for those among them
-# whose sums stay integers over a block of depth.
-LEFT_KINDS = (F32, BF16, U8, I32)
-_BY_BLOCK = LEFT_KINDS.index(I32)
+MOST_GROUP_ROWS = 240
+_LEAST_GROUP_ROWS = 48  # with fewer, an item would be bound by reading the weights again
+_ITEMS_PER_THREAD = 4
+_ITEM_WORK = 2 << 20  # multiply-adds; an item starts with nothing prefetched, so a shorter one wastes much of its time
 
-PACK_ITEM_ROWS = 16
-
-
-@unrolled
-def left_kind(stored: Format) -> Format:
-    if isinstance(stored, Quantised):
-        return I32 if stored.factor_bits else U8
-    return BF16 if stored is BF16 else F32
+# A thread's scratch holds the item's `RowGroup`, its fp32 sums [rows, 64], and then the quantised microkernel's stash.
+_SUM_ROW_BYTES = PANEL_COLUMNS * F32.bytes
+_SUMS_OFFSET = _SUM_ROW_BYTES  # far more than a `RowGroup` needs, to keep the sums aligned
 
 
-class Left(Record):
-    """A product's left operand, as [depth block][row][DEPTH_BLOCK]."""
+class RowGroup(Record):
+    """Consecutive rows of the activations that one work item multiplies by one expert's weights."""
 
-    data: Bytes
-    rows: int
-    kind: int  # an index into LEFT_KINDS
-    whole_bytes: int  # whether the weights' codes are
-    zero: int  # the code that stands for zero
-
-    def block(self, kind: Format, row: int, k: int) -> View:
-        """`k` starts a stripe."""
-        if kind in (U8, I32):
-            blocks = self.data.with_stride(LEFT_ROW_BYTES)
-            return blocks.at(k // DEPTH_BLOCK * self.rows + row, k % DEPTH_BLOCK // STRIPE * LEFT_STRIPE_BYTES)
-        blocks = self.data.cast(dot_for(kind).left).with_stride(DEPTH_BLOCK)
-        return blocks.at(k // DEPTH_BLOCK * self.rows + row, k % DEPTH_BLOCK)
-
-
-class Run(Record):
-    """Rows that share an expert."""
-
-    expert: int
+    expert: int  # 0 in a dense layer
     first_row: int
     rows: int
 
 
-class Packing(Record):
-    source: Rows
-    first_row: int
-    inputs: int
-    left: Left
-    tokens: Int64s  # for each row, its row of the source or -1; or null if those are the same
+class Routing(NamedTuple):
+    """How a mixture's rows are shared among its experts. The addresses are of what an earlier launch writes."""
+
+    tokens: int  # the address of each row's token
+    row_groups: int  # the address of the `RowGroup`s
+    extent: int  # the address of the `Extent` of each GEMM's launch
+    panel_groups: int  # how many work items share each row group
 
 
 class Projection(Record):
-    left: Left
+    activations: Activations
     weights: Weights
-    runs: Bytes  # or null, for runs of `item_rows` with one expert
-    extent: Bytes  # of the launch, if there are `runs`
-    item_rows: int
-    panel_groups: int  # items that share the same run
-    activation: int  # an index into ACTIVATIONS, to gate the sums into `hidden`; or -1, to write them to `out`
-    hidden: Left
-    ups: Floats  # [row, panel, column], if the up projection has been done apart; or null
-    out: Rows
-    first_row: int
-
-
-@unrolled
-def _store_stripe(kind: Format, left: Left, row: Any, k: Any, numbers: View) -> None:
-    if kind is U8:
-        store_left_stripes(left.block(kind, row, k), numbers, 1, left.whole_bytes, left.zero)
-    else:
-        dot_for(kind).store_left(left.block(kind, row, k), numbers.load(STRIPE))
-
-
-@unrolled
-def _kinds_by_stripe() -> tuple[Format, ...]:
-    return LEFT_KINDS[:-1]
-
-
-@unrolled
-def _store_block(left: Left, row: Any, k: Any, numbers: View) -> None:
-    store_left_stripes(left.block(I32, row, k), numbers, DEPTH_BLOCK // STRIPE, left.whole_bytes, left.zero)
-
-
-@Kernel
-def pack_left(job: Packing, item: int, scratch: View) -> None:
-    numbers = scratch.cast(F32)
-    for row in range(item * PACK_ITEM_ROWS, min((item + 1) * PACK_ITEM_ROWS, job.left.rows)):
-        token = row if job.tokens.is_null else job.tokens[row]
-        for k in range(0, job.inputs if token >= 0 else 0, DEPTH_BLOCK):
-            count = min(DEPTH_BLOCK, job.inputs - k)
-            read_row(job.source, job.first_row + token, k, count, numbers)
-            if job.left.kind == _BY_BLOCK:
-                _store_block(job.left, row, k, numbers)
-                continue
-            for column in range(0, count, STRIPE):
-                stripe = numbers.after(column)
-                switch(job.left.kind, _kinds_by_stripe(), _store_stripe, job.left, row, k + column, stripe)
-
-
-@unrolled
-def _gate(activation: Callable[[Tile], Tile], gates: View, ups: View) -> None:
-    for column in range(0, STRIPE, GRANULE):
-        gates.after(column).store(activation(gates.after(column).load(GRANULE)) * ups.after(column).load(GRANULE))
-
-
-@unrolled
-def _activations() -> tuple:
-    return tuple(ACTIVATIONS.values())
-
-
-@native
-def _deliver(job: Projection, panel: int, row: int, sums: View) -> None:
-    first = panel * PANEL_COLUMNS
-    sums.store(sums.load(PANEL_COLUMNS) + job.weights.bias.after(first).load(PANEL_COLUMNS))
-    if job.activation < 0:
-        write_row(job.out, job.first_row + row, first, min(PANEL_COLUMNS, job.weights.outputs - first), sums)
-        return
-    ups, start, width = sums.after(STRIPE), panel * STRIPE, STRIPE
-    if not job.ups.is_null:
-        ups, start, width = job.ups.after(row * job.weights.count * PANEL_COLUMNS + first), first, PANEL_COLUMNS
-    for column in range(0, width, STRIPE):
-        switch(job.activation, _activations(), _gate, sums.after(column), ups.after(column))
-        switch(job.hidden.kind, _kinds_by_stripe(), _store_stripe, job.hidden, row, start + column, sums.after(column))
+    epilogue: Epilogue
+    panel_groups: int  # how many work items share each row group
+    group_rows: int  # in a dense layer, the rows of each group but the last
+    routed_groups: Bytes  # in a mixture of experts, the `RowGroup`s; null in a dense layer
+    extent: Bytes  # in a mixture of experts, this launch's `Extent`
 
 
 @native
 def _first_panel(job: Projection, group: int) -> int:
-    """Groups shrink steadily: long ones read faster, and short ones let the threads finish together."""
+    """Where a panel group starts. Groups shrink steadily: long ones read faster, and short ones even out the finish."""
     groups = job.panel_groups
     return job.weights.count * group * (2 * groups - group) // (groups * groups)
 
 
 @unrolled
 def _block_start(turn: Any, blocks: Any) -> Any:
-    """With two read streams, blocks are taken from each half of a panel in turn, so that both run on unbroken."""
-    return (turn // 2 + turn % 2 * ((blocks + 1) // 2) if target().read_streams == 2 else turn) * DEPTH_BLOCK
+    """The first `k` of the depth block that is multiplied at this turn, among a panel's `blocks`.
+
+    With two read streams, blocks are taken alternately from each half of the panel, so that both run on unbroken.
+    """
+    if target().read_streams == 2:
+        return (turn // 2 + turn % 2 * ((blocks + 1) // 2)) * DEPTH_BLOCK
+    return turn * DEPTH_BLOCK
 
 
 @unrolled
-def _later_block(weights: Weights, panel: View, turn: Any, blocks: Any) -> tuple[View, Any]:
-    """The panel, and the start in it, of a turn that may be past this panel's last."""
-    return panel.after(turn // blocks * weights.panel_bytes), _block_start(turn % blocks, blocks)
-
-
-@unrolled
-def _typed(stored: Format, panel: View) -> View:
-    return panel.cast(stored).with_stride(PANEL_COLUMNS * stored.interleave)
+def _float_block(stored: Format, panel: View, k: Any) -> View:
+    """A panel of floats from `k` on, as the microkernel takes it."""
+    return cell(panel.cast(stored).with_stride(PANEL_COLUMNS * stored.interleave), k, 0)
 
 
 @unrolled
 def _upcoming(stored: Format, weights: Weights, panel: View, turn: Any, blocks: Any) -> tuple[View, ...]:
-    """For each stream, its part of a block to come: the last part of the next block, and so on."""
-    streams, parts = target().read_streams, []
+    """The bytes that each read stream prefetches during this turn. They may lie in the next panel.
+
+    One stream takes the next turn's block. Of two, one takes that block's second half, and the other the first half of
+    the block after it.
+    """
+    streams = target().read_streams
+    parts = []
     for ahead in range(1, streams + 1):
-        later, k = _later_block(weights, panel, turn + ahead, blocks)
-        k += (streams - ahead) * DEPTH_BLOCK // streams
-        block = stripe_at(stored, later, k) if isinstance(stored, Quantised) else cell(_typed(stored, later), k, 0)
-        parts.append(block.cast(U8).with_stride(DEPTH_BLOCK // streams * PANEL_COLUMNS * stored.bytes))
+        later_turn = turn + ahead
+        later_panel = panel.after(later_turn // blocks * weights.panel_bytes)
+        k = _block_start(later_turn % blocks, blocks) + (streams - ahead) * DEPTH_BLOCK // streams
+        if isinstance(stored, Quantised):
+            start = stripe_at(stored, later_panel, k)
+        else:
+            start = _float_block(stored, later_panel, k)
+        parts.append(start.cast(U8).with_stride(DEPTH_BLOCK // streams * PANEL_COLUMNS * stored.bytes))
     return tuple(parts)
 
 
 @native
-def _add_floats(stored: Format, job: Projection, sums: View, panel: View, run: Run, blocks: int) -> None:
+def _multiply_floats(stored: Format, job: Projection, sums: View, panel: View, group: RowGroup, blocks: int) -> None:
     for turn in range(blocks):
         k = _block_start(turn, blocks)
-        left, depth = job.left.block(left_kind(stored), run.first_row, k), min(DEPTH_BLOCK, job.weights.depth - k)
+        lhs = job.activations.lhs_for(stored, group.first_row, k)
+        depth = min(DEPTH_BLOCK, job.weights.depth - k)
         upcoming = _upcoming(stored, job.weights, panel, turn, blocks)
-        multiply(sums, left, cell(_typed(stored, panel), k, 0), run.rows, depth, PANEL_COLUMNS, turn > 0, upcoming)
+        multiply(sums, lhs, _float_block(stored, panel, k), group.rows, depth, PANEL_COLUMNS, turn > 0, upcoming)
 
 
 @native
-def _add_codes(stored: Quantised, job: Projection, sums: View, panel: View, run: Run, blocks: int) -> None:
-    for row in range(run.rows):
+def _multiply_codes(stored: Quantised, job: Projection, sums: View, panel: View, group: RowGroup, blocks: int) -> None:
+    for row in range(group.rows):
         sums.row(row).store(zeros(1, PANEL_COLUMNS))
     for turn in range(blocks):
-        k, upcoming = _block_start(turn, blocks), _upcoming(stored, job.weights, panel, turn, blocks)
-        left, stop = job.left.block(U8, run.first_row, k), min(k + DEPTH_BLOCK, job.weights.depth)
-        multiply_groups(stored, sums, left, panel, k, stop, run.rows, upcoming)
+        k = _block_start(turn, blocks)
+        upcoming = _upcoming(stored, job.weights, panel, turn, blocks)
+        lhs = job.activations.lhs_for(stored, group.first_row, k)
+        stop = min(k + DEPTH_BLOCK, job.weights.depth)
+        multiply_groups(stored, sums, lhs, panel, k, stop, group.rows, upcoming)
 
 
 @unrolled
-def _sum_panel(stored: Format, *arguments: Any) -> None:
+def _multiply_panel(stored: Format, job: Projection, sums: View, panel: View, group: RowGroup, blocks: Any) -> None:
+    """Set `sums` [rows, 64] to the group's activations times one whole panel, a depth block at a time."""
     if isinstance(stored, Quantised):
-        _add_codes(stored, *arguments)
+        _multiply_codes(stored, job, sums, panel, group, blocks)
     else:
-        _add_floats(stored, *arguments)
+        _multiply_floats(stored, job, sums, panel, group, blocks)
 
 
 @Kernel
 def project(job: Projection, item: int, scratch: View, stored: Format) -> None:
-    weights, number, group = job.weights, item // job.panel_groups, item % job.panel_groups
-    run, sums = Run.at(scratch), scratch.cast(F32).with_stride(PANEL_COLUMNS).row(1)
-    if job.runs.is_null:
-        run.expert, run.first_row = 0, number * job.item_rows
-        run.rows = min(job.item_rows, job.left.rows - run.first_row)
+    """Compute `epilogue(activations @ weights.T)`, for `Activations` [rows, depth] and `Panels` of the format `stored`.
+
+    One work item is one group of up to 240 rows times one group of consecutive panels, over the whole depth. No sum is
+    split between items, so the number of threads changes no bit.
+    """
+    weights = job.weights
+    sums = scratch.after(_SUMS_OFFSET).cast(F32).with_stride(PANEL_COLUMNS)
+    if job.routed_groups.is_null:
+        group = RowGroup.at(scratch)
+        group.expert = 0
+        group.first_row = item // job.panel_groups * job.group_rows
+        group.rows = min(job.group_rows, job.activations.rows - group.first_row)
+        panel_group = item % job.panel_groups
     else:
-        runs = Extent.at(job.extent).items // job.panel_groups
-        run, group = Run.at(job.runs)[item % runs], item // runs  # every run's long groups before any short one
-    for panel in range(_first_panel(job, group), _first_panel(job, group + 1)):
-        memory = weights.panels.after((run.expert * weights.count + panel) * weights.panel_bytes)
-        _sum_panel(stored, job, sums, memory, run, (weights.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
-        for row in range(run.rows):
-            _deliver(job, panel, run.first_row + row, sums.row(row))
+        # Every row group's long panel groups are handed out before any short one.
+        row_groups = Extent.at(job.extent).items // job.panel_groups
+        group = RowGroup.at(job.routed_groups)[item % row_groups]
+        panel_group = item // row_groups
+    for panel in range(_first_panel(job, panel_group), _first_panel(job, panel_group + 1)):
+        memory = weights.panels.after((group.expert * weights.count + panel) * weights.panel_bytes)
+        _multiply_panel(stored, job, sums, memory, group, (weights.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+        for row in range(group.rows):
+            apply_epilogue(job.epilogue, panel, group.first_row + row, sums.row(row))
+
+
+def item_count(work: int, threads: int) -> int:
+    """How many items to cut `work` multiply-adds into, where reading a weight counts as two. A thread gets 2 to 6."""
+    return threads * min(max(work // (threads * _ITEM_WORK), 2), 6)
+
+
+def _scratch_bytes(group_rows: int) -> int:
+    return _SUMS_OFFSET + group_rows * _SUM_ROW_BYTES + STASH_BYTES
+
+
+def gemm_launch(activations: bytes, rows: int, weights: Panels, epilogue: bytes, routing: Routing | None) -> Launch:
+    """A launch of `project`, for packed `Activations` of `rows` rows and a packed `Epilogue`."""
+    function = project.address(weights.format)
+    if routing is not None:
+        job = Projection.pack(
+            activations=activations,
+            weights=weights.record,
+            epilogue=epilogue,
+            panel_groups=routing.panel_groups,
+            group_rows=0,
+            routed_groups=routing.row_groups,
+            extent=routing.extent,
+        )
+        return planned_launch(function, job, None, routing.extent, scratch=_scratch_bytes(MOST_GROUP_ROWS))
+
+    work = weights.count * weights.depth * PANEL_COLUMNS * (rows + 2)
+    threads = threads_for(work)
+    busy_threads = min(threads, thread_count())
+    fewest_groups = -(-rows // MOST_GROUP_ROWS)
+    # A layer with too few panels to go round the threads has its rows cut finer instead.
+    groups_for_balance = min(-(-_ITEMS_PER_THREAD * busy_threads // weights.count), rows // _LEAST_GROUP_ROWS)
+    group_rows = round_up(-(-rows // max(fewest_groups, groups_for_balance)), TILE_ROWS)
+    row_groups = -(-rows // group_rows)
+    panel_groups = item_count(work, busy_threads)
+    job = Projection.pack(
+        activations=activations,
+        weights=weights.record,
+        epilogue=epilogue,
+        panel_groups=panel_groups,
+        group_rows=group_rows,
+        routed_groups=0,
+        extent=0,
+    )
+    return launch(function, job, None, row_groups * panel_groups, threads, scratch=_scratch_bytes(group_rows))
