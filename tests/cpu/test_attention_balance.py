@@ -5,16 +5,22 @@ import pytest
 from support.balance import THREADS, fields, finish_time, launches_of, words_at
 
 from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase
-from octavo.cpu.attention.arguments import Attention, Piece, Plan
-from octavo.formats import F16, INT8
+from octavo.cpu.attention.arguments import Attention, KvSplit, Plan
+from octavo.formats import F16, I64, INT8
 
 
 def attention_balance(case):
-    *_, (_, items, threads, words) = launches_of(case.calls(1)[0])
-    plan = fields(Plan, fields(Attention, words).plan)
-    firsts = words_at(plan.first_pieces[0], items + 1)
-    works = words_at(plan.pieces[0], firsts[-1] * Piece.size // 8)[Piece.words("work")[0] :: Piece.size // 8]
-    return works.sum() / THREADS / finish_time(np.add.reduceat(works, firsts[:-1]), threads)
+    """The share of the call's time for which the threads are busy, going by the planner's estimates of work."""
+    *_, kernel_launch = launches_of(case.calls(1)[0])
+    _, items, threads, arguments = kernel_launch
+    plan = fields(Plan, fields(Attention, arguments).plan)
+    first_splits = words_at(plan.first_splits[0], items + 1)
+    split_words = KvSplit.size // I64.bytes
+    splits = words_at(plan.splits[0], first_splits[-1] * split_words).reshape(-1, split_words)
+    [work_word] = KvSplit.words("work")
+    split_works = splits[:, work_word]
+    item_works = np.add.reduceat(split_works, first_splits[:-1])
+    return split_works.sum() / THREADS / finish_time(item_works, threads)
 
 
 CASES = [

@@ -1,8 +1,10 @@
+"""Every target compiles to its own instructions, without spills, and the right target is chosen."""
+
 import re
 
 import pytest
 
-from octavo.cpu.attention.kernel import attend
+from octavo.cpu.attention.kernel import attend_splits
 from octavo.cpu.gemm.microkernel import TILE_ROWS
 from octavo.cpu.kv.pages import PageFormat
 from octavo.cpu.linear import projection
@@ -19,20 +21,20 @@ TYPES = {element.name: element for element in QUANTISED}
 @pytest.mark.parametrize(
     ("other", "kernel", "constants", "instructions"),
     [
-        (AVX512_BF16, attend, [PageFormat(BF16, BF16)], [r"vdpbf16ps.*zmm", r"vcvtneps2bf16.*zmm"]),
+        (AVX512_BF16, attend_splits, [PageFormat(BF16, BF16)], [r"vdpbf16ps.*zmm", r"vcvtneps2bf16.*zmm"]),
         (AVX512_BF16, projection.project, [BF16], [r"vdpbf16ps.*zmm"]),
-        (AVX512_BF16, attend, [PageFormat(BF16, BF16, strided=True, along=True)], [r"vdpbf16ps.*zmm"]),
-        (NEON, attend, [PageFormat(F16, F16, strided=True, along=True)], [r"fmla\s+v\d+\.4s"]),
+        (AVX512_BF16, attend_splits, [PageFormat(BF16, BF16, strided=True, along=True)], [r"vdpbf16ps.*zmm"]),
+        (NEON, attend_splits, [PageFormat(F16, F16, strided=True, along=True)], [r"fmla\s+v\d+\.4s"]),
         (AVX512_VNNI, projection.project, [TYPES["iq4_xs"]], [r"vpdpbusd.*zmm", r"vpshufb.*zmm"]),
         (AVX512_BASE, projection.project, [TYPES["q8_0"]], [r"vpmaddubsw.*zmm"]),
         (AVX2, projection.project, [TYPES["q6_k"]], [r"vpmaddubsw.*ymm"]),
         (NEON_DOT, projection.project, [TYPES["iq4_nl"]], [r"sdot\s+v", r"tbl\s+v"]),
         (NEON, projection.project, [TYPES["q4_k"]], [r"sm(ul|la)l2?\s+v\d+\.8h"]),
-        (AVX512_BASE, attend, [PageFormat(F16, BF16)], [r"vfmadd231ps.*zmm", r"vcvtph2ps.*zmm"]),
+        (AVX512_BASE, attend_splits, [PageFormat(F16, BF16)], [r"vfmadd231ps.*zmm", r"vcvtph2ps.*zmm"]),
         (AVX2, projection.project, [F16], [r"vfmadd231ps.*ymm", r"vcvtph2ps.*ymm", "prefetch"]),
-        (NEON, attend, [PageFormat(F16, BF16)], [r"fmla\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s", "prfm"]),
-        (AVX512_VNNI, attend, [PageFormat(INT8, INT4)], [r"vpdpwssd.*zmm", r"vpdpbusd.*zmm"]),
-        (NEON_DOT, attend, [PageFormat(INT8, INT4)], [r"mla\s+v\d+\.4s", r"sdot\s+v"]),
+        (NEON, attend_splits, [PageFormat(F16, BF16)], [r"fmla\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s", "prfm"]),
+        (AVX512_VNNI, attend_splits, [PageFormat(INT8, INT4)], [r"vpdpwssd.*zmm", r"vpdpbusd.*zmm"]),
+        (NEON_DOT, attend_splits, [PageFormat(INT8, INT4)], [r"mla\s+v\d+\.4s", r"sdot\s+v"]),
         (NEON, claim.serve, [], ["yield"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -73,9 +75,10 @@ def test_a_target_that_would_crash_is_refused(cpu_like, setting):
 @pytest.mark.parametrize("stored", [F16, BF16], ids=lambda stored: stored.name)
 @pytest.mark.parametrize("other", [AVX512_BF16, AVX2, NEON], ids=lambda other: other.name)
 def test_no_tile_spills_from_its_registers(other, stored):
-    assembly = attend.assembly(other, PageFormat(stored, stored, strided=True))  # which has both kinds of panel
-    products = "".join(re.findall(r"^_ZN\w*product8multiply.*?^\.Lfunc_end", assembly, re.DOTALL | re.MULTILINE))
+    # Attention on strided pages multiplies both packed panels and panels that lie in place.
+    assembly = attend_splits.assembly(other, PageFormat(stored, stored, strided=True))
+    products = "".join(re.findall(r"^_ZN\w*microkernel8multiply.*?^\.Lfunc_end", assembly, re.DOTALL | re.MULTILINE))
     blocks = re.split(r"\n(?:\.LBB|(?:#|//) %bb|\t(?:j|b\.|cb))", products)
-    loops = [block for block in blocks if re.search("prefetch|prfm", block)]
+    loops = [block for block in blocks if re.search("prefetch|prfm", block)]  # the microkernel's inner loops prefetch
     assert len(loops) >= 2 * TILE_ROWS
     assert [loop for loop in loops if re.search(r"mm\d+, -?\d*\(%rsp\)|st[rp]\s+q", loop)] == []

@@ -1,26 +1,50 @@
-"""Attention's second launch: each item attends its pieces, and the last piece of a unit writes its rows."""
+"""Attention's second launch: the online softmax over KV splits.
+
+From the outside in, the loops run over an item's splits, a split's spans, a span's blocks of keys, and the bands of
+rows that see a block. Each band does QK, the softmax's step and PV.
+"""
 
 from octavo.cpu.attention import sheets, strides
-from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, Piece, Unit, original_key, skips_pages, spans_of
+from octavo.cpu.attention.arguments import (
+    BLOCK,
+    SPAN,
+    Attention,
+    KvSplit,
+    QueryTile,
+    original_key,
+    skips_pages,
+    spans_of,
+)
+from octavo.cpu.attention.reader import Reader
 from octavo.cpu.attention.scratch import (
     BAND_ROWS,
     TOKENS_AHEAD,
-    Desk,
-    Place,
-    Reader,
-    find_place,
+    KeyRange,
+    Scratch,
+    align_up,
+    as_left_operand,
+    clear_keys,
+    find_keys,
     lay_out,
-    overlay,
+    scratch_offsets,
     states_at,
 )
 from octavo.cpu.attention.softmax import PREFETCHED_BYTES, Row, bias, hide_outside, weigh
-from octavo.cpu.attention.state import LOWEST, REFERENCE, VALUES, clear, finish, merge, set_logit
+from octavo.cpu.attention.state import LOWEST, ROW_MAX, VALUES, clear, finish, merge, set_logit
 from octavo.cpu.gemm.microkernel import dot_for
 from octavo.cpu.kv.pages import PageFormat
 from octavo.cpu.rowwise.rows import prefetch_row, read_number
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.simd import GRANULE, View, native, outlined, unrolled
 from octavo.cpu.simd.system import atomic_add
+
+
+def scratch_bytes(rows: int, key_dim: int, value_dim: int) -> int:
+    """The most scratch that a query tile of up to `rows` rows uses, on pages of any layout and format."""
+    key_depth = align_up(key_dim, GRANULE)
+    value_width = align_up(value_dim, GRANULE)
+    reader_bytes = max(sheets.reader_bytes(key_depth), strides.reader_bytes(key_depth, value_width))
+    return scratch_offsets(rows, rows, key_depth, value_width).reader + reader_bytes
 
 
 @unrolled
@@ -31,55 +55,66 @@ def reader_of(formats: PageFormat) -> Reader:
 
 
 @native
-def finish_scores(call: Attention, desk: Desk, row: Row, scores: View) -> None:
-    """Bias and mask a row's scores for the block in hand."""
-    start = desk.band.start
+def finish_scores(call: Attention, scratch: Scratch, row: Row, scores: View) -> None:
+    """Bias one row's scores for the current block, and hide the keys that the row does not see."""
+    start = scratch.band.start
     if call.options.biased:
-        entry, stop = desk.here.entry, min(start + BLOCK, row.stop_key)
+        entry = scratch.current.entry
+        stop = min(start + BLOCK, row.stop_key)
+        # Biases go by position in the whole sequence. If the table skips pages, that jumps at each page's end.
         run = min(BLOCK, call.pages.geometry.page_size) if skips_pages(entry) else BLOCK
         for key in range(start, stop, run):
-            original, count = original_key(call, entry, key), min(run, stop - key)
-            bias(call.options, row, original, count, entry.start, scores.after(key - start), desk.spare)
+            position = original_key(call, entry, key)
+            count = min(run, stop - key)
+            bias(call.options, row, position, count, entry.start, scores.after(key - start), scratch.spare)
     if row.first_key > start or row.stop_key < start + BLOCK:
         hide_outside(scores, row.first_key - start, row.stop_key - start)
 
 
 @native
-def _add_values(formats: PageFormat, call: Attention, desk: Desk, rows: Row, scores: View, states: View) -> None:
-    """From the scores of the head in hand to its states."""
-    start, count, reader = desk.band.start, desk.band.rows, reader_of(formats)
-    weights, ahead = overlay(scores, BLOCK, formats.values), reader.upcoming(call, desk, formats, start)
-    fetched = min(count * PREFETCHED_BYTES, ahead.stride // 2)
+def _add_values(formats: PageFormat, call: Attention, scratch: Scratch, rows: Row, scores: View, states: View) -> None:
+    """Turn the scores of the band's current head into weights, and add the weighted values to its states."""
+    reader = reader_of(formats)
+    count = scratch.band.rows
+    weights = as_left_operand(scores, BLOCK, formats.values)
+    ahead = reader.upcoming(call, scratch, formats, scratch.band.start)
+    fetched = min(count * PREFETCHED_BYTES, ahead.stride // 2)  # by the softmax, which leaves the rest to PV
     for number in range(count):
-        finish_scores(call, desk, rows[number], scores.row(number))
-        dot, upcoming = dot_for(formats.values), ahead.after(min(number * PREFETCHED_BYTES, fetched))
-        weigh(dot, scores.row(number), weights.row(number), states.row(number), desk.scale, upcoming)
+        finish_scores(call, scratch, rows[number], scores.row(number))
+        dot = dot_for(formats.values)
+        upcoming = ahead.after(min(number * PREFETCHED_BYTES, fetched))
+        weigh(dot, scores.row(number), weights.row(number), states.row(number), scratch.scale, upcoming)
 
     upcoming = ahead.after(fetched).with_stride(ahead.stride - fetched)
-    reader.multiply_values(call, desk, formats, desk.band, weights, states.after(VALUES), upcoming)
+    reader.multiply_values(call, scratch, formats, scratch.band, weights, states.after(VALUES), upcoming)
 
 
 @native
-def _attend_band(formats: PageFormat, call: Attention, desk: Desk, first: int, states: View) -> None:
-    """Add a block of keys to the states of the desk's band, which starts at row `first`.
+def _attend_band(formats: PageFormat, call: Attention, scratch: Scratch, first: int, states: View) -> None:
+    """Add one block of keys to the states of `scratch.band`, which starts at the tile's row `first`.
 
-    Memory never stands idle: both products prefetch, and so does the softmax between them. Every head's keys come
-    before any values, so that what has been fetched ahead fits in the L2 cache.
+    Memory never stands idle: both GEMMs prefetch, and so does the softmax between them. Every head's keys come
+    before any values, so that what has been prefetched fits in the L2 cache.
     """
-    band, head_rows, scores = desk.band, Unit.at(desk.unit).rows, desk.scores.with_stride(BLOCK)
-    first_head, queries = band.head, overlay(desk.queries, desk.query_stride, formats.keys)
+    band = scratch.band
+    first_head = band.head
+    head_rows = QueryTile.at(scratch.tile).rows
+    queries = as_left_operand(scratch.queries, scratch.query_stride, formats.keys)
+    scores = scratch.scores.with_stride(BLOCK)
     for number in range(band.heads):
-        band.head, row = first_head + number, first + number * head_rows
-        reader_of(formats).multiply_keys(call, desk, formats, band, queries.row(row), scores.row(number * band.rows))
+        band.head = first_head + number
+        row = first + number * head_rows
+        reader_of(formats).multiply_keys(call, scratch, formats, band, queries.row(row), scores.row(number * band.rows))
     for number in range(band.heads):
-        band.head, row = first_head + number, first + number * head_rows
-        _add_values(formats, call, desk, Row.at(desk.rows)[row], scores.row(number * band.rows), states.row(row))
+        band.head = first_head + number
+        row = first + number * head_rows
+        _add_values(formats, call, scratch, Row.at(scratch.rows)[row], scores.row(number * band.rows), states.row(row))
 
 
 @outlined
 def _attend_span(
     call: Attention,
-    desk: Desk,
+    scratch: Scratch,
     formats: PageFormat,
     span: int,
     first_row: int,
@@ -87,30 +122,44 @@ def _attend_span(
     states: View,
     nan_safe: bool,
 ) -> None:
-    """Fill some rows' states from one span of keys. `nan_safe` takes one row, and keeps hidden values out of it."""
-    rows, head_rows = Row.at(desk.rows), Unit.at(desk.unit).rows
+    """Compute the states of the rows from `first_row` to `stop_row` over one span of keys.
+
+    The rows are all of the tile's or, with `nan_safe`, just one. Values to which that row gives no weight are then
+    kept out of its accumulator.
+    """
+    tile = QueryTile.at(scratch.tile)
+    rows = Row.at(scratch.rows)
+    head_rows = tile.rows
     for number in range(first_row, stop_row):
         clear(states.row(number))
-    head, band, last_row = first_row // head_rows, desk.band, min(stop_row, first_row + head_rows)
-    band.heads, band.nan_safe = 1 if nan_safe else Unit.at(desk.unit).heads, 1 if nan_safe else 0
-    low, high = first_row, first_row  # the first head's rows that see the block
-    for start in range(span * SPAN, min((span + 1) * SPAN, desk.here.stop_key), BLOCK):
-        while low < last_row and rows[low].stop_key <= start:
+    band = scratch.band
+    band.heads = 1 if nan_safe else tile.heads
+    band.nan_safe = 1 if nan_safe else 0
+    head = first_row // head_rows
+    head_stop_row = min(stop_row, first_row + head_rows)
+    # The first head's rows from `low` to `high` see some of the block. The tile's other heads have the same positions.
+    low = first_row
+    high = first_row
+    for start in range(span * SPAN, min((span + 1) * SPAN, scratch.current.stop_key), BLOCK):
+        while low < head_stop_row and rows[low].stop_key <= start:
             low += 1
-        while high < last_row and rows[high].first_key < start + BLOCK:
+        while high < head_stop_row and rows[high].first_key < start + BLOCK:
             high += 1
         for first in range(low, high, BAND_ROWS):
-            band.head, band.rows, band.start = head, min(BAND_ROWS, high - first), start
+            band.head = head
+            band.rows = min(BAND_ROWS, high - first)
+            band.start = start
             band.stop = min(start + BLOCK, rows[first + band.rows - 1].stop_key)
-            reader_of(formats).open_block(call, desk, start)
-            _attend_band(formats, call, desk, first, states)
+            reader_of(formats).open_block(call, scratch, start)
+            _attend_band(formats, call, scratch, first, states)
+    # Within a span `row_max` is a raw score. Merging and the LSE need it as a logit.
     for number in range(first_row, stop_row):
-        states[number, REFERENCE] = max(states[number, REFERENCE] * desk.scale, LOWEST)
+        states[number, ROW_MAX] = max(states[number, ROW_MAX] * scratch.scale, LOWEST)
 
 
 @native
-def _has_spoilt_values(state: View) -> bool:
-    """Whether the values hold a NaN that the weights do not: perhaps a weight of zero met a NaN or an infinity."""
+def _needs_nan_safe_pass(state: View) -> bool:
+    """Whether the accumulator holds a NaN that the weights do not: perhaps a zero weight met a NaN or an infinity."""
     total = state.after(VALUES).load(GRANULE)
     for column in range(VALUES + GRANULE, state.stride, GRANULE):
         total += state.after(column).load(GRANULE)
@@ -124,56 +173,85 @@ def _merge_rows(totals: View, states: View, rows: int) -> None:
 
 
 @native
-def _finish_rows(call: Attention, desk: Desk, rows: int) -> None:
-    geometry, sinks, sink = call.pages.geometry, call.options.sinks, states_at(call, desk.states)
+def _write_rows(call: Attention, scratch: Scratch, rows: int) -> None:
+    """The epilogue: merge each row's sink into its total, and write its output and LSE."""
+    value_dim = call.pages.geometry.value_dim
+    query_heads = call.heads * call.group
+    sinks = call.options.sinks
+    sink_state = states_at(call, scratch.states)  # no span needs this memory any more
     for number in range(rows):
-        index, total = Row.at(desk.rows)[number].index, states_at(call, desk.totals).row(number)
-        prefetch_row(call.out, index + TOKENS_AHEAD * call.heads * call.group, geometry.value_dim)
+        index = Row.at(scratch.rows)[number].index
+        total = states_at(call, scratch.totals).row(number)
+        prefetch_row(call.out, index + TOKENS_AHEAD * query_heads, value_dim)
         if not sinks.data.is_null:
-            clear(sink)
-            set_logit(sink, read_number(sinks, index % (call.heads * call.group), desk.spare))
-            merge(total, sink)
-        finish(total, call.out, call.lse, index, geometry.value_dim)
+            clear(sink_state)
+            set_logit(sink_state, read_number(sinks, index % query_heads, scratch.spare))
+            merge(total, sink_state)
+        finish(total, call.out, call.lse, index, value_dim)
 
 
 @native
-def _attend_piece(call: Attention, desk: Desk, formats: PageFormat, piece: Piece) -> None:
-    unit = Unit.at(piece.unit)
-    lay_out(call, unit, desk, formats)
-    reader_of(formats).begin(call, desk)
-    totals, partials, rows = states_at(call, desk.totals), states_at(call, unit.partials), unit.heads * unit.rows
-    first_span, stop_span = spans_of(unit)
-    for span in range(piece.first_span, piece.stop_span):
-        if unit.pieces > 1:
+def _attend_split(call: Attention, scratch: Scratch, formats: PageFormat, split: KvSplit) -> None:
+    """Attend to one split's spans and, if no other split of its tile is unfinished, write the tile's rows.
+
+    A tile with one split merges each span into its totals as it goes. A tile with several keeps every span's states
+    in its partials, and the last thread merges them in the same order, which gives the same bits.
+    """
+    tile = QueryTile.at(split.tile)
+    lay_out(call, tile, scratch, formats)
+    reader_of(formats).begin(call, scratch)
+    totals = states_at(call, scratch.totals)
+    partials = states_at(call, tile.partials)
+    rows = tile.heads * tile.rows
+    is_shared = tile.splits > 1
+    first_span, stop_span = spans_of(tile)
+    for span in range(split.first_span, split.stop_span):
+        if is_shared:
             states = partials.row((span - first_span) * rows)
+        elif span > first_span:
+            states = states_at(call, scratch.states)
         else:
-            states = states_at(call, desk.states) if span > first_span else totals
-        _attend_span(call, desk, formats, span, 0, rows, states, False)
+            states = totals
+        _attend_span(call, scratch, formats, span, 0, rows, states, False)
         for number in range(rows):
-            if _has_spoilt_values(states.row(number)):
-                _attend_span(call, desk, formats, span, number, number + 1, states, True)
-        if unit.pieces == 1 and span > first_span:
+            if _needs_nan_safe_pass(states.row(number)):
+                _attend_span(call, scratch, formats, span, number, number + 1, states, True)
+        if not is_shared and span > first_span:
             _merge_rows(totals, states, rows)
-    if unit.pieces > 1 and atomic_add(unit.field("finished_pieces"), 1) < unit.pieces - 1:
+
+    if is_shared and atomic_add(tile.field("finished_splits"), 1) < tile.splits - 1:
         return
-    for number in range(rows if unit.pieces > 1 or stop_span <= first_span else 0):
-        clear(totals.row(number))
-    for span in range(stop_span - first_span if unit.pieces > 1 else 0):
-        _merge_rows(totals, partials.row(span * rows), rows)
-    _finish_rows(call, desk, rows)
+    if is_shared or stop_span <= first_span:  # in either case nothing has written the totals yet
+        for number in range(rows):
+            clear(totals.row(number))
+    if is_shared:
+        for span in range(stop_span - first_span):
+            _merge_rows(totals, partials.row(span * rows), rows)
+    _write_rows(call, scratch, rows)
 
 
 @native
-def _find_piece(call: Attention, place: Place, piece: Piece) -> None:
-    find_place(call, place, Unit.at(piece.unit), piece.first_span * SPAN, piece.stop_span * SPAN)
+def _find_split(call: Attention, keys: KeyRange, split: KvSplit) -> None:
+    find_keys(call, keys, QueryTile.at(split.tile), split.first_span * SPAN, split.stop_span * SPAN)
 
 
 @Kernel
-def attend(call: Attention, item: int, scratch: View, formats: PageFormat) -> None:
-    desk, pieces, stop = Desk.at(scratch), Piece.at(call.plan.pieces), call.plan.first_pieces[item + 1]
-    for number in range(call.plan.first_pieces[item], stop):
-        desk.is_fetched, desk.following.stop_key, desk.following.start = number - call.plan.first_pieces[item], 0, 0
-        _find_piece(call, desk.here, pieces[number])
+def attend_splits(call: Attention, item: int, memory: View, formats: PageFormat) -> None:
+    """Compute `softmax(bias(queries @ keys)) @ values`, and its LSE, over each sequence's pages.
+
+    Queries are [tokens, query heads, key_dim] and the output is [tokens, query heads, value_dim], in any float format
+    and with any strides. The pages are in the layout and formats that `formats` names. One work item is a run of the
+    KV splits that `plan_attention` has listed.
+    """
+    scratch = Scratch.at(memory)
+    splits = KvSplit.at(call.plan.splits)
+    first = call.plan.first_splits[item]
+    stop = call.plan.first_splits[item + 1]
+    for number in range(first, stop):
+        scratch.is_prefetched = 1 if number > first else 0
+        _find_split(call, scratch.current, splits[number])
         if number + 1 < stop:
-            _find_piece(call, desk.following, pieces[number + 1])
-        _attend_piece(call, desk, formats, pieces[number])
+            _find_split(call, scratch.following, splits[number + 1])
+        else:
+            clear_keys(scratch.following)
+        _attend_split(call, scratch, formats, splits[number])

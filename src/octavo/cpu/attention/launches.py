@@ -1,13 +1,13 @@
 """The launches of one attention call."""
 
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.cpu.attention.arguments import MOST_UNIT_ROWS, Attention, Options, Piece, Plan, Unit
-from octavo.cpu.attention.attention_mass import masses_launch
-from octavo.cpu.attention.kernel import attend
+from octavo.cpu.attention.arguments import MOST_QUERY_TILE_ROWS, Attention, KvSplit, Plan, QueryTile, ScoreOptions
+from octavo.cpu.attention.attention_mass import attention_mass_launch
+from octavo.cpu.attention.kernel import attend_splits, scratch_bytes
 from octavo.cpu.attention.plan import plan_attention
 from octavo.cpu.attention.scratch import BAND_ROWS
 from octavo.cpu.kv.batches import AnyBatch
@@ -19,35 +19,84 @@ from octavo.cpu.runtime.memory import CACHE_LINE, address_of, round_up, workspac
 from octavo.formats import F32, I64
 from octavo.scoring import Scoring
 
-_PARTIAL_BYTES = 64 << 20  # units are not split beyond this, so memory never grows with queries times keys
-_SPARE_PIECES_PER_THREAD = 64
+_PARTIAL_BYTES = 64 << 20  # tiles are not split beyond this, so memory never grows with queries times keys
+_SPARE_SPLITS_PER_THREAD = 64
+_TILES_PER_THREAD = 4  # tiles shrink, down to one band, until a call has this many
 
 
-def _pack_options(scoring: Scoring, rows: tuple[int, ...] = (), sequences: int = 0) -> bytes:
-    """`rows` is the shape of the queries, less their last axis."""
-    arrays: tuple[Any, ...] = scoring.mask, scoring.slopes, scoring.sinks
-    mask, slopes, sinks = arrays
-    return Options.pack(
-        *(scoring.scale, scoring.softcap, scoring.biased, scoring.left, scoring.right, scoring.query_offset),
-        scoring.mask_keys,
-        NO_ROWS if mask is None else rows_of(mask, (*rows, mask.shape[-1])),
-        NO_ROWS if slopes is None else rows_of(slopes[..., None], (sequences, rows[-1], 1)),
-        NO_ROWS if sinks is None else rows_of(sinks[:, None]),
+def _pack_options(scoring: Scoring, row_shape: tuple[int, ...] = (), sequences: int = 0) -> bytes:
+    """`row_shape` is the shape of the queries, less their last axis. Only a mask and slopes need the last two."""
+    mask: Any = scoring.mask
+    slopes: Any = scoring.slopes
+    sinks: Any = scoring.sinks
+    return ScoreOptions.pack(
+        scale=scoring.scale,
+        softcap=scoring.softcap,
+        biased=scoring.biased,
+        left=scoring.left,
+        right=scoring.right,
+        query_offset=scoring.query_offset,
+        mask_keys=scoring.mask_keys,
+        mask=NO_ROWS if mask is None else rows_of(mask, (*row_shape, mask.shape[-1])),
+        slopes=NO_ROWS if slopes is None else rows_of(slopes[..., None], (sequences, row_shape[-1], 1)),
+        sinks=NO_ROWS if sinks is None else rows_of(sinks[:, None]),
     )
 
 
-_pack_numbers: Any = lru_cache(maxsize=64)(_pack_options)
+_pack_options_without_arrays: Any = lru_cache(maxsize=64)(_pack_options)
+
+
+class _Sizes(NamedTuple):
+    """What follows from a call's shapes. Offsets are in bytes from the workspace's start, where its `Extent` is."""
+
+    threads: int
+    tile_rows: int
+    spare_splits: int
+    tiles_at: int
+    splits_at: int
+    first_splits_at: int
+    partials_at: int
+    workspace_bytes: int
+    scratch_bytes: int
 
 
 @lru_cache(maxsize=256)
-def _plan_offsets(rows: int, heads_of_sequences: int, threads: int) -> tuple[int, int, int, int]:
-    """The rows in a unit, and where the pieces, the items and the partial states start in the workspace."""
-    unit_rows = BAND_ROWS * max(1, min(MOST_UNIT_ROWS, rows // (4 * threads)) // BAND_ROWS)
-    units = rows // unit_rows + heads_of_sequences
-    pieces_at = CACHE_LINE + units * Unit.size
-    pieces = units + _SPARE_PIECES_PER_THREAD * threads
-    items_at = pieces_at + pieces * Piece.size
-    return unit_rows, pieces_at, items_at, round_up(items_at + (pieces + 1) * I64.bytes, CACHE_LINE)
+def _sizes(rows: int, heads_of_sequences: int, threads: int, key_dim: int, value_dim: int) -> _Sizes:
+    wanted_rows = min(MOST_QUERY_TILE_ROWS, rows // (_TILES_PER_THREAD * threads))
+    tile_rows = BAND_ROWS * max(1, wanted_rows // BAND_ROWS)
+    most_tiles = rows // tile_rows + heads_of_sequences  # each head of each sequence may end in a short tile
+    spare_splits = _SPARE_SPLITS_PER_THREAD * threads
+    most_splits = most_tiles + spare_splits
+    splits_at = CACHE_LINE + most_tiles * QueryTile.size
+    first_splits_at = splits_at + most_splits * KvSplit.size
+    partials_at = round_up(first_splits_at + (most_splits + 1) * I64.bytes, CACHE_LINE)
+    return _Sizes(
+        threads=threads,
+        tile_rows=tile_rows,
+        spare_splits=spare_splits,
+        tiles_at=CACHE_LINE,
+        splits_at=splits_at,
+        first_splits_at=first_splits_at,
+        partials_at=partials_at,
+        workspace_bytes=partials_at + _PARTIAL_BYTES,
+        scratch_bytes=scratch_bytes(min(rows, MOST_QUERY_TILE_ROWS), key_dim, value_dim),
+    )
+
+
+@lru_cache(maxsize=256)
+def _pack_plan(start: int, sizes: _Sizes) -> bytes:
+    """A `Plan` for the workspace at the address `start`."""
+    return Plan.pack(
+        extent=start,
+        tiles=start + sizes.tiles_at,
+        splits=start + sizes.splits_at,
+        first_splits=start + sizes.first_splits_at,
+        spare_splits=sizes.spare_splits,
+        partials=start + sizes.partials_at,
+        partial_floats=_PARTIAL_BYTES // F32.bytes,
+        tile_rows=sizes.tile_rows,
+        threads=sizes.threads,
+    )
 
 
 def launches(
@@ -58,38 +107,44 @@ def launches(
     batch: AnyBatch,
     layer: int,
     scoring: Scoring,
-    masses: tuple[np.ndarray, int] | None = None,
+    attention_mass: tuple[np.ndarray, int] | None = None,
 ) -> list[Launch]:
-    """`masses` is an array for the sums of the softmax's weights, and how many keys share each."""
-    heads, rows, threads = queries.shape[-2], queries.size // pages.key_dim, thread_count()
-    unit_heads = max(pages.heads, batch.head_groups)
-    unit_rows, pieces_at, items_at, partials_at = _plan_offsets(rows, batch.most_sequences * unit_heads, threads)
-    space = workspace(partials_at + _PARTIAL_BYTES)
-    start = space.address
-    plan = Plan.pack(
-        start,
-        start + CACHE_LINE,
-        start + pieces_at,
-        start + items_at,
-        _SPARE_PIECES_PER_THREAD * threads,
-        start + partials_at,
-        _PARTIAL_BYTES // F32.bytes,
-        unit_rows,
-        threads,
-    )
-    if scoring.mask is scoring.slopes is scoring.sinks is None:
-        options = _pack_numbers(scoring)
+    """Attend `queries` [..., query heads, key_dim] to one layer of the batch's pages, and write `out` and `lse`.
+
+    `attention_mass` asks for sums of the softmax's weights too. It is an array for them, and how many keys share each
+    sum, as `attention_mass_launch` takes them.
+    """
+    query_heads = queries.shape[-2]
+    rows = queries.size // pages.key_dim
+    heads = max(pages.heads, batch.head_groups)  # query heads that have selected different pages cannot share a tile
+    sizes = _sizes(rows, batch.most_sequences * heads, thread_count(), pages.key_dim, pages.value_dim)
+    space = workspace(sizes.workspace_bytes)
+    if scoring.mask is None and scoring.slopes is None and scoring.sinks is None:
+        options = _pack_options_without_arrays(scoring)
     else:
         options = _pack_options(scoring, queries.shape[:-1], batch.most_sequences)
-    lse_address = 0 if lse is None else address_of(lse)
     call = Attention.pack(
-        *(rows_of(queries), rows_of(out), lse_address, rows // heads, unit_heads, heads // unit_heads),
-        *(batch.head_groups > 1, layer, pages.record, batch.address, options, plan),
+        queries=rows_of(queries),
+        out=rows_of(out),
+        lse=0 if lse is None else address_of(lse),
+        tokens=rows // query_heads,
+        heads=heads,
+        group=query_heads // heads,
+        tables_by_head=batch.head_groups > 1,
+        layer=layer,
+        pages=pages.record,
+        batch=batch.address,
+        options=options,
+        plan=_pack_plan(space.address, sizes),
     )
     arrays = queries, out, lse, pages, batch, scoring, space
-    return [
+    formats = pages.formats_for(query_heads // pages.heads)
+    result = [
         *batch.launches,
         check_launch(plan_attention.address(), call, arrays, partial(batch.explain, layer)),
-        planned_launch(attend.address(pages.formats_for(heads // pages.heads)), call, arrays, start),
-        *([masses_launch(call, pages, *masses)] if masses else []),
+        planned_launch(attend_splits.address(formats), call, arrays, space.address, scratch=sizes.scratch_bytes),
     ]
+    if attention_mass is not None:
+        sums, bucket_keys = attention_mass
+        result.append(attention_mass_launch(call, pages, sums, bucket_keys))
+    return result

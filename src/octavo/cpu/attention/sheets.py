@@ -1,115 +1,181 @@
-"""A block's two products on Octavo's own sheets."""
+"""The reader for Octavo's own pages, whose sheets are already the panels that the microkernel wants.
+
+A block is one sheet, or several if pages are smaller than a block. In a quantised cache a sheet's `kind` says whether
+it holds codes (`BODY`) or is the sequence's tail, which is still in floats.
+"""
 
 from typing import Any
 
-from octavo.cpu.attention.arguments import Attention
-from octavo.cpu.attention.scratch import Band, Desk, Place, Reader, place_after, round_up, without_hidden_tokens
+from octavo.cpu.attention.arguments import BLOCK, Attention
+from octavo.cpu.attention.reader import Reader, without_hidden_tokens
+from octavo.cpu.attention.scratch import BAND_ROWS, Band, KeyRange, Scratch, align_up, one_block_later
 from octavo.cpu.gemm.kv_lhs import round_left
 from octavo.cpu.gemm.microkernel import DEPTH_STEP, multiply
 from octavo.cpu.kv.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
+from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
-from octavo.formats import QuantisedKV
+from octavo.formats import F32, QuantisedKV
+
+_ROWS_ROUNDED_TOGETHER = 4  # by `round_left`
+_WIDEST_ROUNDED_BYTES = 2  # of the integers that `round_left` makes
+
+
+def round_left_bytes(rows: int, depth: int) -> int:
+    """The most spare memory that `round_left` uses: its factors, two rows of ranges, and the rounded rows."""
+    row_bytes = CACHE_LINE + depth * _WIDEST_ROUNDED_BYTES
+    return (GRANULE + 2 * depth) * F32.bytes + align_up(rows, _ROWS_ROUNDED_TOGETHER) * row_bytes
+
+
+def reader_bytes(key_depth: int) -> int:
+    """The most that this reader uses at `scratch.reader`: a band's queries or weights, rounded to integers."""
+    return round_left_bytes(BAND_ROWS, max(key_depth, BLOCK))
 
 
 @native
-def _begin(call: Attention, desk: Desk) -> None:
-    pass
+def _begin(call: Attention, scratch: Scratch) -> None:
+    """Sheets need no preparation."""
 
 
 @native
-def _sheet(call: Attention, place: Place, position: int) -> tuple[int, View]:
-    return find_sheet(call.pages, place.entry, call.layer, place.stored_head, position)
+def _open_block(call: Attention, scratch: Scratch, start: int) -> None:
+    """Sheets need no preparation."""
 
 
 @native
-def _panel_to_fetch(formats: PageFormat, call: Attention, place: Place, position: int, of_values: bool) -> View:
-    kind, sheet = _sheet(call, place, position)
-    if not of_values:
-        return key_bytes(call.pages, kind, sheet)
-    values, size = value_bytes(call.pages, kind, sheet), call.pages.geometry.sheet_tokens
-    tokens = round_up(place.stop_key - (position & -size), DEPTH_STEP)
-    if tokens >= size or (kind == BODY and _has_coded_values(formats)):
-        return values
-    return values.with_stride(values.stride * tokens // size)  # floats lie token after token
+def _sheet(call: Attention, keys: KeyRange, position: int) -> tuple[int, View]:
+    """The kind of sheet that holds a key, and its bytes."""
+    return find_sheet(call.pages, keys.entry, call.layer, keys.stored_head, position)
 
 
 @unrolled
-def _has_coded_values(formats: PageFormat) -> bool:
+def _has_quantised_values(formats: PageFormat) -> bool:
     return isinstance(formats.values, QuantisedKV)
 
 
 @native
-def _open_block(call: Attention, desk: Desk, start: int) -> None:
-    pass
+def _panel_to_prefetch(formats: PageFormat, call: Attention, keys: KeyRange, position: int, of_values: bool) -> View:
+    """The keys or the values of the sheet that holds a position, as one row of bytes."""
+    kind, sheet = _sheet(call, keys, position)
+    if not of_values:
+        return key_bytes(call.pages, kind, sheet)
+    values = value_bytes(call.pages, kind, sheet)
+    sheet_tokens = call.pages.geometry.sheet_tokens
+    tokens = align_up(keys.stop_key - (position & -sheet_tokens), DEPTH_STEP)
+    if tokens >= sheet_tokens or (kind == BODY and _has_quantised_values(formats)):
+        return values
+    # Float values lie token after token, so only the start of a partly filled sheet is needed.
+    return values.with_stride(values.stride * tokens // sheet_tokens)
 
 
 @unrolled
 def _score_sheet(
-    formats: PageFormat, call: Attention, desk: Desk, sheet: View, queries: View, scores: View, *rest: Any
+    formats: PageFormat,
+    call: Attention,
+    scratch: Scratch,
+    sheet: View,
+    queries: View,
+    scores: View,
+    width: Any,
+    upcoming: View,
 ) -> None:
-    (width, upcoming), rows, depth = rest, desk.band.rows, call.pages.geometry.key_depth
+    """QK for the first `width` keys of one sheet, whose format is `formats`."""
+    rows = scratch.band.rows
+    depth = call.pages.geometry.key_depth
     keys = key_panel(call.pages, formats, sheet)
     if isinstance(formats.keys, QuantisedKV):
-        queries, keys, upcoming = round_left(queries, keys, rows, depth, False, upcoming, desk.rest)
+        queries, keys, upcoming = round_left(queries, keys, rows, depth, False, upcoming, scratch.reader)
     multiply(scores, queries, keys, rows, depth, width, False, upcoming)
 
 
 @native
-def _multiply_keys(call: Attention, desk: Desk, formats: PageFormat, band: Band, queries: View, scores: View) -> None:
+def _multiply_keys(
+    call: Attention, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
+) -> None:
     geometry = call.pages.geometry
     for position in range(band.start, band.stop, geometry.sheet_tokens):
-        kind, sheet = _sheet(call, desk.here, position)
-        place, later = place_after(desk, position) if desk.fetches_alike else (desk.here, position)
-        upcoming = _panel_to_fetch(formats, call, place, later, not desk.fetches_alike)
-        width = round_up(min(geometry.sheet_tokens, band.stop - position), GRANULE)
-        own = scores.after(position - band.start)
-        switch(kind, formats.kinds, _score_sheet, call, desk, sheet, queries, own, width, upcoming)
+        kind, sheet = _sheet(call, scratch.current, position)
+        keys, later = scratch.current, position
+        if scratch.prefetches_own_kind:
+            keys, later = one_block_later(scratch, position)
+        upcoming = _panel_to_prefetch(formats, call, keys, later, not scratch.prefetches_own_kind)
+        width = align_up(min(geometry.sheet_tokens, band.stop - position), GRANULE)
+        sheet_scores = scores.after(position - band.start)
+        switch(kind, formats.kinds, _score_sheet, call, scratch, sheet, queries, sheet_scores, width, upcoming)
 
 
 @native
-def _upcoming(call: Attention, desk: Desk, formats: PageFormat, position: int) -> View:
-    place, later = place_after(desk, position)
-    return _panel_to_fetch(formats, call, place, later, desk.fetches_alike != 0)
+def _upcoming(call: Attention, scratch: Scratch, formats: PageFormat, position: int) -> View:
+    keys, later = one_block_later(scratch, position)
+    return _panel_to_prefetch(formats, call, keys, later, scratch.prefetches_own_kind != 0)
 
 
 @native
 def _add_floats(
-    call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
+    call: Attention, scratch: Scratch, values: View, weights: View, accumulators: View, tokens: int, upcoming: View
 ) -> None:
-    depth, width = round_up(tokens, DEPTH_STEP), call.pages.geometry.value_width
-    if desk.band.nan_safe:
-        values = without_hidden_tokens(values, weights, depth, width, desk.spare)
-    multiply(sums, weights, values, desk.band.rows, depth, width, True, upcoming)
+    depth = align_up(tokens, DEPTH_STEP)
+    width = call.pages.geometry.value_width
+    if scratch.band.nan_safe:
+        values = without_hidden_tokens(values, weights, depth, width, scratch.spare)
+    multiply(accumulators, weights, values, scratch.band.rows, depth, width, True, upcoming)
 
 
 @native
 def _add_codes(
-    call: Attention, desk: Desk, values: View, weights: View, sums: View, tokens: int, upcoming: View
+    call: Attention, scratch: Scratch, values: View, weights: View, accumulators: View, upcoming: View
 ) -> None:
-    geometry, rows = call.pages.geometry, desk.band.rows
-    left, codes, upcoming = round_left(
-        weights, values, rows, geometry.sheet_tokens, desk.band.nan_safe != 0, upcoming, desk.rest
-    )
-    multiply(sums, left, codes, rows, geometry.sheet_tokens, geometry.value_width, True, upcoming)
+    """A panel of codes is always multiplied whole. Keys past the band's last have weights of zero."""
+    rows = scratch.band.rows
+    depth = call.pages.geometry.sheet_tokens
+    nan_safe = scratch.band.nan_safe != 0
+    rounded, codes, upcoming = round_left(weights, values, rows, depth, nan_safe, upcoming, scratch.reader)
+    multiply(accumulators, rounded, codes, rows, depth, call.pages.geometry.value_width, True, upcoming)
 
 
 @unrolled
-def _add_sheet(formats: PageFormat, call: Attention, desk: Desk, kind: Any, sheet: View, *rest: Any) -> None:
-    add = _add_codes if _has_coded_values(formats) else _add_floats
-    add(call, desk, value_panel(call.pages, formats, kind, sheet), *rest)
+def _add_sheet(
+    formats: PageFormat,
+    call: Attention,
+    scratch: Scratch,
+    kind: Any,
+    sheet: View,
+    weights: View,
+    accumulators: View,
+    tokens: Any,
+    upcoming: View,
+) -> None:
+    """PV for the first `tokens` values of one sheet, whose format is `formats`."""
+    values = value_panel(call.pages, formats, kind, sheet)
+    if _has_quantised_values(formats):
+        _add_codes(call, scratch, values, weights, accumulators, upcoming)
+    else:
+        _add_floats(call, scratch, values, weights, accumulators, tokens, upcoming)
 
 
 @native
 def _multiply_values(
-    call: Attention, desk: Desk, formats: PageFormat, band: Band, weights: View, sums: View, upcoming: View
+    call: Attention,
+    scratch: Scratch,
+    formats: PageFormat,
+    band: Band,
+    weights: View,
+    accumulators: View,
+    upcoming: View,
 ) -> None:
-    size = call.pages.geometry.sheet_tokens
-    for position in range(band.start, band.stop, size):
-        kind, sheet = _sheet(call, desk.here, position)
+    sheet_tokens = call.pages.geometry.sheet_tokens
+    for position in range(band.start, band.stop, sheet_tokens):
+        kind, sheet = _sheet(call, scratch.current, position)
         if position > band.start:
-            upcoming = _upcoming(call, desk, formats, position)
-        left, tokens = weights.after(position - band.start), min(size, band.stop - position)
-        switch(kind, formats.kinds, _add_sheet, call, desk, kind, sheet, left, sums, tokens, upcoming)
+            upcoming = _upcoming(call, scratch, formats, position)
+        own_weights = weights.after(position - band.start)
+        tokens = min(sheet_tokens, band.stop - position)
+        switch(kind, formats.kinds, _add_sheet, call, scratch, kind, sheet, own_weights, accumulators, tokens, upcoming)
 
 
-READER = Reader(_begin, _open_block, _multiply_keys, _upcoming, _multiply_values)
+READER = Reader(
+    begin=_begin,
+    open_block=_open_block,
+    multiply_keys=_multiply_keys,
+    upcoming=_upcoming,
+    multiply_values=_multiply_values,
+)

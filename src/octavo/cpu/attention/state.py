@@ -1,7 +1,12 @@
-"""A row's softmax state, and the one merge that joins two of them.
+"""One row's online-softmax state, and the merge that joins two of them.
 
-A state is a row of floats: a granule of partial sums of the weights, the reference logit that the weights
-are relative to, and the weighted sum of values. A view's stride is the length of its states.
+A state is a row of floats, and a view's stride is the length of its states:
+
+| Columns | Contents |
+| --- | --- |
+| The first granule | Partial sums of the weights, one in each lane |
+| `ROW_MAX` | The logit that the weights are relative to. It may lag the true maximum: see `softmax.py`. |
+| From `VALUES` on | The accumulator: the weighted sum of the values |
 """
 
 import math
@@ -12,7 +17,7 @@ from octavo.cpu.rowwise.rows import Rows, write_row
 from octavo.cpu.simd import GRANULE, View, fma, native, outlined, zeros
 from octavo.cpu.simd.math import log, softmax_weight
 
-REFERENCE = GRANULE
+ROW_MAX = GRANULE
 VALUES = 2 * GRANULE
 LOWEST = float(np.finfo(np.float32).min)  # finite, so that subtracting it from a masked score gives no NaN
 NEGATIVE_INFINITY = -math.inf
@@ -20,35 +25,39 @@ NEGATIVE_INFINITY = -math.inf
 
 @outlined
 def clear(state: View) -> None:
+    """Make a state stand for no keys."""
     for column in range(0, state.stride, GRANULE):
         state.after(column).store(zeros(1, GRANULE))
-    state[REFERENCE] = LOWEST
+    state[ROW_MAX] = LOWEST
 
 
 @native
 def set_logit(state: View, logit: float) -> None:
-    """Make a cleared state stand for one key, whose value is whatever follows."""
-    state[0], state[REFERENCE] = 1.0, logit
+    """Make a cleared state stand for one key with this logit and a value of zero, which is what a sink is."""
+    state[0] = 1.0
+    state[ROW_MAX] = logit
 
 
 @outlined
 def merge(total: View, part: View) -> None:
-    """Add `part` into `total`. Merging an empty state, or into one, changes no bits."""
-    reference = max(total[REFERENCE], part[REFERENCE])
-    kept, added = softmax_weight(total[REFERENCE] - reference, 1.0), softmax_weight(part[REFERENCE] - reference, 1.0)
+    """Add the state `part` into `total`. Merging an empty state, or into one, changes no bits."""
+    row_max = max(total[ROW_MAX], part[ROW_MAX])
+    total_factor = softmax_weight(total[ROW_MAX] - row_max, 1.0)
+    part_factor = softmax_weight(part[ROW_MAX] - row_max, 1.0)
     for column in range(0, total.stride, GRANULE):
-        merged = fma(part.after(column).load(GRANULE), added, total.after(column).load(GRANULE) * kept)
+        merged = fma(part.after(column).load(GRANULE), part_factor, total.after(column).load(GRANULE) * total_factor)
         total.after(column).store(merged)
-    total[REFERENCE] = reference
+    total[ROW_MAX] = row_max
 
 
 @outlined
 def finish(state: View, out: Rows, lse: View, index: int, value_dim: int) -> None:
-    """Write row `index` of `out` and, unless it is null, of `lse`."""
-    weight, values = state.load(GRANULE).sum(), state.after(VALUES)
-    if weight != 0:
+    """Normalise the accumulator in place, and write row `index` of `out` and, unless it is null, of `lse`."""
+    denominator = state.load(GRANULE).sum()
+    values = state.after(VALUES)
+    if denominator != 0:
         for column in range(0, value_dim, GRANULE):
-            values.after(column).store(values.after(column).load(GRANULE) / weight)
+            values.after(column).store(values.after(column).load(GRANULE) / denominator)
     write_row(out, index, 0, value_dim, values)
     if not lse.is_null:
-        lse[index] = state[REFERENCE] + log(weight)
+        lse[index] = state[ROW_MAX] + log(denominator)

@@ -1,4 +1,8 @@
-"""Summarising a full page's keys, when a search first meets it."""
+"""Making a full page's anchors and sketches from its keys, when a sparse call first meets it.
+
+Each write raises its page's version, and a summary of any other version is made afresh. So forks, cuts and reused pages
+need no other bookkeeping.
+"""
 
 import math
 from typing import Any
@@ -11,35 +15,47 @@ from octavo.cpu.simd import GRANULE, Tile, View, maximum, native, outlined, unro
 from octavo.cpu.simd.dots import Dot
 from octavo.cpu.simd.emit import target
 from octavo.cpu.simd.system import atomic_load, atomic_swap
-from octavo.cpu.sparse.arguments import SHELF_PAGES, Retrieval
-from octavo.formats import F16, INT4, Format, QuantisedKV
+from octavo.cpu.sparse.arguments import SHELF_PAGES, Selection
+from octavo.formats import F16, F32, INT4, Format, QuantisedKV
 
-_SUM, _HIGHEST, _LOWEST, _SPACED = range(4)
+# Scratch is floats: one sheet's keys as [depth][SHEET_TOKENS], and then rows of `depth`. The first four of those are
+# each channel's statistics over the page, and the rest are `encode`'s spare.
+_SUM, _HIGHEST, _LOWEST, _SPACED, _ENCODING = range(5)
+_ENCODING_ROWS = 3
+
+
+def summary_scratch_bytes(depth: int) -> int:
+    """The most scratch that `refresh` uses."""
+    return (SHEET_TOKENS + _ENCODING + _ENCODING_ROWS) * depth * F32.bytes
 
 
 @native
-def sheet_tokens(job: Retrieval) -> int:
+def sheet_tokens(job: Selection) -> int:
+    """How many tokens one sketch covers."""
     return min(job.pages.geometry.page_size, SHEET_TOKENS)
 
 
 @native
-def _place(job: Retrieval, page: int, head: int) -> int:
+def _summary_number(job: Selection, page: int, head: int) -> int:
+    """Where one head of one page of this layer comes in the index's order."""
     shelf = (job.layer * job.index.pages + page) // SHELF_PAGES
     return (shelf * job.pages.geometry.heads + head) * SHELF_PAGES + page % SHELF_PAGES
 
 
 @native
-def anchor_of(job: Retrieval, page: int, head: int) -> View:
-    return job.index.anchors.cast(F16).after(_place(job, page, head) * job.index.anchor_numbers)
+def anchor_of(job: Selection, page: int, head: int) -> View:
+    return job.index.anchors.cast(F16).after(_summary_number(job, page, head) * job.index.anchor_numbers)
 
 
 @native
-def sketch_of(job: Retrieval, entry: Entry, head: int, position: int) -> View:
+def sketch_of(job: Selection, entry: Entry, head: int, position: int) -> View:
     """The int4 keys of the sheet that holds a token, as one row of bytes. An int4 cache's own keys serve."""
-    size, index = job.pages.geometry.page_size, job.index
+    index = job.index
     if index.sketches.is_null:
         return body_sheet(job.pages, entry, job.layer, head, position).with_stride(index.sketch_bytes)
-    sheet = (_place(job, entry.table[position // size], head) * size + position % size) // sheet_tokens(job)
+    page_size = job.pages.geometry.page_size
+    summary = _summary_number(job, entry.table[position // page_size], head)
+    sheet = (summary * page_size + position % page_size) // sheet_tokens(job)
     return index.sketches.after(sheet * index.sketch_bytes).with_stride(index.sketch_bytes)
 
 
@@ -52,14 +68,17 @@ def _widen_step(out: View, panel: View) -> None:
 
 @native
 def _widen_panel(out: View, panel: View, depth: int, tokens: int) -> None:
+    """Convert a panel of keys in any float format to fp32 [dim][token]."""
     for k in range(0, depth, DEPTH_STEP):
         for token in range(0, tokens, GRANULE):
             _widen_step(out.at(k, token), cell(panel, k, token))
 
 
 @native
-def _gather_rows(element: Format, job: Retrieval, entry: Entry, head: int, position: int, out: View) -> None:
-    geometry, spacing = job.pages.geometry, job.pages.keys.spacing
+def _gather_rows(element: Format, job: Selection, entry: Entry, head: int, position: int, out: View) -> None:
+    """Transpose a sheet's worth of keys that lie in contiguous rows to fp32 [dim][token]."""
+    geometry = job.pages.geometry
+    spacing = job.pages.keys.spacing
     page = job.pages.keys.data.after(entry.table[position // geometry.page_size] * spacing.page_stride)
     first = page.after(job.layer * spacing.layer_stride + head * spacing.head_stride)
     for token in range(sheet_tokens(job)):
@@ -69,12 +88,13 @@ def _gather_rows(element: Format, job: Retrieval, entry: Entry, head: int, posit
 
 
 @unrolled
-def _load_keys(formats: PageFormat, job: Retrieval, entry: Entry, head: Any, position: Any, out: View) -> None:
-    """One sheet's, as floats [dim][token]."""
+def _load_keys(formats: PageFormat, job: Selection, entry: Entry, head: Any, position: Any, out: View) -> None:
+    """Load the keys of the sheet that starts at `position`, as fp32 [dim][token]."""
     if formats.strided:
         _gather_rows(formats.keys, job, entry, head, position, out)
         return
-    geometry, sheet = job.pages.geometry, body_sheet(job.pages, entry, job.layer, head, position)
+    geometry = job.pages.geometry
+    sheet = body_sheet(job.pages, entry, job.layer, head, position)
     if isinstance(formats.keys, QuantisedKV):
         decode(formats.keys, out, sheet, geometry.key_depth, geometry.sheet_tokens, False)
     else:
@@ -82,22 +102,27 @@ def _load_keys(formats: PageFormat, job: Retrieval, entry: Entry, head: Any, pos
 
 
 @native
-def _tally(job: Retrieval, keys: View, first: int, tallies: View) -> None:
-    """Take in a sheet whose first token has this place in its page."""
-    index, tokens = job.index, sheet_tokens(job)
+def _add_to_statistics(job: Selection, keys: View, first: int, statistics: View) -> None:
+    """Add one sheet's keys to its page's statistics. The sheet starts at the page's token `first`."""
+    index = job.index
+    tokens = sheet_tokens(job)
     for k in range(index.depth):
-        sums = highest = keys.row(k).load(GRANULE)
-        negated = -highest
+        sums = keys.row(k).load(GRANULE)
+        highest = sums
+        negated_lowest = -sums
         for token in range(GRANULE, tokens, GRANULE):
             own = keys.at(k, token).load(GRANULE)
-            sums, highest, negated = sums + own, maximum(own, highest), maximum(-own, negated)
-        tallies[_SUM, k] += sums.sum()
-        tallies[_HIGHEST, k] = max(tallies[_HIGHEST, k], highest.max())
-        tallies[_LOWEST, k] = min(tallies[_LOWEST, k], -negated.max())
+            sums = sums + own
+            highest = maximum(own, highest)
+            negated_lowest = maximum(-own, negated_lowest)
+        statistics[_SUM, k] += sums.sum()
+        statistics[_HIGHEST, k] = max(statistics[_HIGHEST, k], highest.max())
+        statistics[_LOWEST, k] = min(statistics[_LOWEST, k], -negated_lowest.max())
     for number in range(index.spaced_keys):
         token = number * job.pages.geometry.page_size // index.spaced_keys - first
-        for k in range(index.depth if 0 <= token < tokens else 0):
-            tallies[_SPACED, k] += keys[k, token] / index.spaced_keys
+        if 0 <= token < tokens:
+            for k in range(index.depth):
+                statistics[_SPACED, k] += keys[k, token] / index.spaced_keys
 
 
 @native
@@ -106,31 +131,41 @@ def _within_f16(number: float) -> float:
 
 
 @outlined
-def _summarise(formats: PageFormat, job: Retrieval, entry: Entry, column: int, head: int, scratch: View) -> None:
-    index, size = job.index, job.pages.geometry.page_size
+def _summarise(formats: PageFormat, job: Selection, entry: Entry, column: int, head: int, scratch: View) -> None:
+    """Write the anchor and, if the index keeps them, the sketches of one KV head of one page."""
+    index = job.index
+    page_size = job.pages.geometry.page_size
     keys = scratch.with_stride(SHEET_TOKENS)
-    tallies = keys.row(index.depth).with_stride(index.depth)
+    statistics = keys.row(index.depth).with_stride(index.depth)
     for k in range(index.depth):
         keys.row(k).store(zeros(1, SHEET_TOKENS))
-        tallies[_SUM, k], tallies[_HIGHEST, k], tallies[_LOWEST, k], tallies[_SPACED, k] = 0.0, -math.inf, math.inf, 0.0
-    for first in range(0, size, SHEET_TOKENS):
-        _load_keys(formats, job, entry, head, column * size + first, keys)
-        _tally(job, keys, first, tallies)
+        statistics[_SUM, k] = 0.0
+        statistics[_HIGHEST, k] = -math.inf
+        statistics[_LOWEST, k] = math.inf
+        statistics[_SPACED, k] = 0.0
+    for first in range(0, page_size, SHEET_TOKENS):
+        position = column * page_size + first
+        _load_keys(formats, job, entry, head, position, keys)
+        _add_to_statistics(job, keys, first, statistics)
         if not index.sketches.is_null:
-            sketch = sketch_of(job, entry, head, column * size + first)
-            encode(INT4, sketch, keys, index.depth, sheet_tokens(job), False, False, tallies.row(_SPACED + 1))
+            sketch = sketch_of(job, entry, head, position)
+            encode(INT4, sketch, keys, index.depth, sheet_tokens(job), False, False, statistics.row(_ENCODING))
     anchor = anchor_of(job, entry.table[column], head)
     for k in range(index.depth):
-        highest, lowest = tallies[_HIGHEST, k], tallies[_LOWEST, k]
-        centre = index.mean * tallies[_SUM, k] / size + index.spaced * tallies[_SPACED, k]
+        highest = statistics[_HIGHEST, k]
+        lowest = statistics[_LOWEST, k]
+        centre = index.mean * statistics[_SUM, k] / page_size + index.spaced * statistics[_SPACED, k]
         anchor[k] = _within_f16(centre + index.highest * highest + index.lowest * lowest)
         if index.radius:
             anchor[index.depth + k] = _within_f16(index.radius * (highest - lowest))
 
 
 @native
-def refresh(formats: PageFormat, job: Retrieval, entry: Entry, column: int, scratch: View) -> None:
-    """Sequences that share a page may do this at once, which is harmless: they store the same bytes."""
+def refresh(formats: PageFormat, job: Selection, entry: Entry, column: int, scratch: View) -> None:
+    """Summarise a full page, unless its summaries are of its current version. `scratch` is floats.
+
+    Sequences that share a page may do this at the same time, which is harmless: they store the same bytes.
+    """
     index = job.index
     place = entry.table[column] * index.layers + job.layer
     if atomic_load(index.stamps.after(place)) != index.versions[place]:
