@@ -1,4 +1,4 @@
-"""A layer's tokens as they are stored, in a form that is the same for every device and packing."""
+"""A layer's cached tokens exactly as they are stored, in a layout that is the same for every device."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,16 @@ import numpy as np
 
 
 class Side(NamedTuple):
-    """The keys, or the values. Tokens are [tokens, heads, dim]."""
+    """The keys, or the values, of some consecutive tokens."""
 
-    body: np.ndarray  # numbers, or a byte for each code; in a quantised cache, only the tokens that have been sealed
-    open: np.ndarray | None = None  # in a quantised cache, the rest
-    # For codes, f16 [groups of tokens, heads, step or minimum, n]. Keys have `dim` ranges, and values one a token.
+    # [tokens, heads, dim], as floats or with a byte for each code. A quantised cache puts only whole groups here.
+    body: np.ndarray
+    # In a quantised cache, the floats [tokens, heads, dim] of the last group, which is still filling.
+    open: np.ndarray | None = None
+    # If `body` holds codes, f16 [groups of tokens, heads, scale or minimum, n]. A number is `code * scale + minimum`.
+    # Keys have a scale and a minimum for each dimension, and values have them for each token of the group.
     ranges: np.ndarray | None = None
 
     @property
-    def coded(self) -> bool:
+    def quantised(self) -> bool:
         return self.ranges is not None

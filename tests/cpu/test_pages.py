@@ -10,13 +10,14 @@ from octavo.formats import BF16
 
 def write(pages, table, k, v):
     written = np.zeros(1, np.int64)
-    batch = PackedBatch([Member(0, len(k), len(k), np.int32(table), written)])
+    batch = PackedBatch([Member(number=0, length=len(k), tokens=len(k), table=np.int32(table), written=written)])
     run(transfer.launches(pages, batch, 0, (k, v), writing=True))
     return batch
 
 
 def test_a_sheet_is_laid_out_for_the_pair_dot():
-    pages = SheetPages(StoreShape(1, 1, 1, 8, 16, 64), PageFormat(BF16, BF16))
+    shape = StoreShape(layers=1, pages=1, heads=1, key_dim=8, value_dim=16, page_size=64)
+    pages = SheetPages(shape, PageFormat(BF16, BF16))
     k, v = normal(64, 1, 8, dtype="bf16"), normal(64, 1, 16, dtype="bf16")
     write(pages, [0], k, v)
     keys, values = np.split(pages.page(0)[0].ravel().view(BF16.dtype), [k.size])

@@ -1,4 +1,4 @@
-"""Checking that indices are in range, each time that a call runs."""
+"""Checking that a caller's indices are in range. A kernel does it, so that each replay of a graph checks them too."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _UNBOUNDED = 1 << 62
 
 
 class Bounds(Record):
-    indices: Rows
+    indices: Rows  # [count, 1]
     count: int
     least: int
     stop: int
@@ -22,7 +22,7 @@ class Bounds(Record):
 
 @Kernel
 def check_indices(job: Bounds, item: int, scratch: View) -> int:
-    """The status is one more than the first row that is out of bounds."""
+    """Return one more than the place of the first index that is out of range, or 0. It is a single work item."""
     for row in range(job.count):
         index = read_index(job.indices, row, 0)
         if index < job.least or index >= job.stop:
@@ -31,15 +31,21 @@ def check_indices(job: Bounds, item: int, scratch: View) -> int:
 
 
 def bounds_checks(indices: Operand, least: int | None, stop: int, complaint: Callable[[int, int], str]) -> list[Launch]:
-    """Check that `least <= indices < stop`, unless they are on a GPU.
+    """Make a launch that checks `least <= indices < stop`, or none if the indices are on a GPU.
 
-    `complaint` gets the first that is not: its place and its value.
+    `complaint` words the error, given the place and the value of the first index that is out of range.
     """
     if not isinstance(indices, np.ndarray):
         return []
-    job = Bounds.pack(rows_of(indices[..., None]), indices.size, -_UNBOUNDED if least is None else least, stop)
+    job = Bounds.pack(
+        indices=rows_of(indices[..., None]),
+        count=indices.size,
+        least=-_UNBOUNDED if least is None else least,
+        stop=stop,
+    )
 
     def explain(status: int) -> Exception:
-        return ValueError(complaint(status - 1, int(indices.flat[status - 1])))
+        place = status - 1
+        return ValueError(complaint(place, int(indices.flat[place])))
 
     return [check_launch(check_indices.address(), job, indices, explain)]

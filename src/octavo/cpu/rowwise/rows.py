@@ -1,6 +1,6 @@
-"""Callers' arrays, of any float format and any strides, read and written a row at a time as fp32.
+"""Reading and writing callers' arrays, of any float format and any strides, a row at a time as fp32.
 
-The format is a run-time value here, so that it does not multiply the kernels' compiled variants.
+An array's format is a run-time value here, so that it does not multiply the number of kernels to compile.
 """
 
 from functools import lru_cache
@@ -14,30 +14,33 @@ from octavo.cpu.simd import GRANULE, Bytes, Record, View, native, outlined, swit
 from octavo.formats import F32, FLOATS, I32, I64, MASKS, Format
 
 _FORMAT_NUMBERS = {element.dtype: number for number, element in enumerate(MASKS)}
-_MOST_AXES = 8  # that cannot be joined with a neighbour
+_MOST_AXES = 8  # counted after evenly strided neighbours have been joined into one
 
 
 class Axis(Record):
-    count: int  # or 0 for the outermost
+    count: int  # 0 marks the outermost axis, which ends the list
     stride: int  # in bytes
 
 
 class Layout(Record):
     format: int  # an index into MASKS; or -1, for elements that are never decoded
     element_bytes: int
-    column_stride: int
-    axes: Annotated[Axis, _MOST_AXES - 1]  # the innermost first; rows are numbered in C order over them
+    column_stride: int  # in bytes
+    axes: Annotated[Axis, _MOST_AXES - 1]  # all but the last axis of the array, the innermost first
 
 
 class Rows(Record):
+    """A strided array, seen as rows along its last axis. The rows are numbered in C order."""
+
     data: Bytes
     layout: Layout
 
 
-NO_ROWS = bytes(Rows.size)
+NO_ROWS = bytes(Rows.size)  # stands for an optional array that is absent; its `data` is null
 
 
 def format_number(dtype: np.dtype) -> int:
+    """Return the number by which kernels know this format at run time, as in `Layout.format`."""
     return _FORMAT_NUMBERS.get(dtype, -1)
 
 
@@ -47,30 +50,39 @@ def number_of(element: Format) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _layout(dtype: np.dtype, own: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
-    column_stride, axes = row_axes(own, strides, shape)
+def _layout(dtype: np.dtype, own_shape: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> bytes:
+    column_stride, axes = row_axes(own_shape, strides, shape)
     if len(axes) >= _MOST_AXES:
         raise ValueError(f"an array of shape {shape} has over {_MOST_AXES} unevenly strided axes; copy it first")
-    return Layout.pack(format_number(dtype), dtype.itemsize, column_stride, b"".join(Axis.pack(*axis) for axis in axes))
+    return Layout.pack(
+        format=format_number(dtype),
+        element_bytes=dtype.itemsize,
+        column_stride=column_stride,
+        axes=b"".join(Axis.pack(count=count, stride=stride) for count, stride in axes),
+    )
 
 
 def rows_of(array: np.ndarray, shape: tuple[int, ...] = ()) -> bytes:
-    """A packed `Rows`, whose rows lie along the last axis of the array, broadcast to `shape` if that is given."""
-    own = array.shape
-    return Rows.pack(address_of(array), _layout(array.dtype, own, array.strides, shape or own))
+    """Pack a `Rows` for the array, which is broadcast to `shape` if that is given."""
+    own_shape = array.shape
+    return Rows.pack(data=address_of(array), layout=_layout(array.dtype, own_shape, array.strides, shape or own_shape))
 
 
 @native
 def locate(rows: Rows, index: int, column: int) -> View:
-    axis, offset = rows.layout.axes, column * rows.layout.column_stride
+    """Return where this column of row `index` lies."""
+    axis = rows.layout.axes[0]
+    offset = column * rows.layout.column_stride
     while axis.count:
         offset += index % axis.count * axis.stride
-        index, axis = index // axis.count, axis[1]
+        index //= axis.count
+        axis = axis[1]  # the next element of `axes`
     return rows.data.after(offset + index * axis.stride)
 
 
 @native
 def _decode(element: Format, source: View, stride: int, count: int, row: View) -> None:
+    """Convert `count` elements, which lie `stride` bytes apart, into fp32 in `row`."""
     if count % GRANULE:
         row.after(count & -GRANULE).store(zeros(1, GRANULE))
     if stride == element.bytes and count >= GRANULE:
@@ -84,6 +96,7 @@ def _decode(element: Format, source: View, stride: int, count: int, row: View) -
 
 @native
 def _encode(element: Format, destination: View, stride: int, count: int, row: View) -> None:
+    """Convert `count` fp32 numbers from `row` into elements that lie `stride` bytes apart."""
     if stride == element.bytes and count >= GRANULE:
         for column in range(0, count, GRANULE):
             first = min(column, count - GRANULE)
@@ -95,18 +108,19 @@ def _encode(element: Format, destination: View, stride: int, count: int, row: Vi
 
 @outlined
 def read_row(rows: Rows, index: int, first: int, count: int, row: View) -> None:
-    """Put `count` columns of a row, from column `first` on, in `row`. Zeros pad them to whole granules."""
+    """Read `count` columns of row `index`, from column `first` on, into `row`. Zeros pad them to whole granules."""
     switch(rows.layout.format, MASKS, _decode, locate(rows, index, first), rows.layout.column_stride, count, row)
 
 
 @outlined
 def write_row(rows: Rows, index: int, first: int, count: int, row: View) -> None:
+    """Write `count` fp32 numbers from `row` to row `index`, from column `first` on."""
     switch(rows.layout.format, FLOATS, _encode, locate(rows, index, first), rows.layout.column_stride, count, row)
 
 
 @outlined
 def prefetch_row(rows: Rows, index: int, count: int) -> None:
-    """Start to fetch a contiguous row's first `count` columns. Any index is safe."""
+    """Prefetch the first `count` columns of a contiguous row. Any index is safe."""
     start = locate(rows, index, 0)
     for offset in range(0, count * min(rows.layout.column_stride, F32.bytes), CACHE_LINE):
         start.after(offset).prefetch()
@@ -114,27 +128,28 @@ def prefetch_row(rows: Rows, index: int, count: int) -> None:
 
 @native
 def is_plain(rows: Rows, format: int, count: int) -> bool:
-    """Whether `count` columns are whole, contiguous granules of this format, which a kernel can work on in place."""
+    """Whether `count` columns are whole, contiguous granules of this format, which a kernel can use where they lie."""
     layout = rows.layout
     return layout.format == format and layout.column_stride == layout.element_bytes and not count % GRANULE
 
 
 @native
 def read_number(rows: Rows, index: int, spare: View) -> float:
-    """The first element of a row. `spare` is room for one granule."""
+    """Return the first element of a row. `spare` is room for one granule of fp32."""
     read_row(rows, index, 0, 1, spare)
     return spare[0]
 
 
 @native
 def read_index(rows: Rows, index: int, column: int) -> int:
-    """One element of an int32 or int64 array."""
+    """Return one element of an int32 or int64 array."""
     stored = locate(rows, index, column)
     return stored.cast(I64)[0] if rows.layout.element_bytes == I64.bytes else stored.cast(I32)[0]
 
 
 @native
 def write_index(rows: Rows, index: int, column: int, number: int) -> None:
+    """Set one element of an int32 or int64 array."""
     stored = locate(rows, index, column)
     if rows.layout.element_bytes == I64.bytes:
         stored.cast(I64)[0] = number
@@ -144,6 +159,7 @@ def write_index(rows: Rows, index: int, column: int, number: int) -> None:
 
 @native
 def copy_bytes(destination: View, source: View, count: int) -> None:
+    """Copy exactly `count` bytes: in blocks of 64, then in blocks of 16, and then one at a time."""
     for offset in range(0, count & -64, 64):
         destination.after(offset).copy_block(source.after(offset), 64)
     for offset in range(count & -64, count & -16, 16):
@@ -154,18 +170,22 @@ def copy_bytes(destination: View, source: View, count: int) -> None:
 
 @native
 def _encode_in_place(element: Format, row: View, count: int) -> None:
+    """Overwrite a row of fp32 with the same numbers in `element`, which is never wider."""
     for column in range(0, count, GRANULE):
         row.cast(element).after(column).store(row.after(column).load(GRANULE))
 
 
 @outlined
 def _copy_row(rows: Rows, index: int, count: int, padded: int, format: int, spare: View) -> None:
+    """Copy a row into `spare`, in the form that `stored_row` promises."""
     if rows.layout.format != format:
         read_row(rows, index, 0, count, spare.cast(F32))
         switch(format, FLOATS, _encode_in_place, spare.cast(F32), count)
         return
-    source, size, stride = locate(rows, index, 0), rows.layout.element_bytes, rows.layout.column_stride
-    run = count if stride == size else 1
+    source = locate(rows, index, 0)
+    size = rows.layout.element_bytes
+    stride = rows.layout.column_stride
+    run = count if stride == size else 1  # how many elements are contiguous
     for column in range(0, count, run):
         copy_bytes(spare.after(column * size), source.after(column * stride), run * size)
     for offset in range(count * size, padded * size):
@@ -174,9 +194,10 @@ def _copy_row(rows: Rows, index: int, count: int, padded: int, format: int, spar
 
 @native
 def stored_row(rows: Rows, index: int, count: int, padded: int, format: int, spare: View) -> View:
-    """A row's bytes, contiguous, in the format with this number, and padded with zeros by less than a granule.
+    """Return a row's `count` elements as contiguous bytes in the format numbered `format`, padded with zeros.
 
-    They are the caller's own if those will do, or else in `spare`. Bits change only if the format does.
+    `padded` is the length with the padding, which is less than a granule. If the caller's row has that form already it
+    is returned where it lies, and otherwise it is copied into `spare`. Bits change only if the format does.
     """
     layout = rows.layout
     if layout.format == format and layout.column_stride == layout.element_bytes and count == padded:
