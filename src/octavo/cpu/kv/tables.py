@@ -3,6 +3,7 @@
 A caller may change those arrays between replays of a graph, so a kernel checks and copies them each time the call runs.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -138,10 +139,11 @@ class TableBatch(AnyBatch):
         pages: int,
         page_size: int,
         table: np.ndarray | None,
-        vectors: tuple[np.ndarray, *tuple[np.ndarray | None, ...]],
+        vectors: Sequence[np.ndarray | None],
         writing: bool,
     ) -> None:
         lengths, counts, starts, active = vectors
+        assert lengths is not None
         sequences = len(lengths)
         columns = 1 if table is None else table.shape[1]
         # One allocation holds the `Outcome`, then the entries, and then the copy of the table.
