@@ -7,13 +7,8 @@ import pytest
 from support.processes import python
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
-WIDEST = (
-    "decode MLA",
-    "prefill f16",
-    "prefill int8",
-    "prefill biased",
-    "prefill 1024",
-)  # for the older GPU, to save time
+# To save time, only the calls with the largest tiles are compiled for the older GPU.
+WIDEST = "decode MLA", "prefill f16", "prefill int8", "prefill biased", "prefill 1024"
 
 
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
@@ -25,9 +20,12 @@ def test_every_variant(architecture, pytestconfig):
     finished = python("-P", program, architecture, *names, **settings)
     assert finished.returncode == 0, finished.stderr
     kernels = json.loads(finished.stdout)
-    assert max(shared for *_, shared in kernels) <= SHARED_BYTES[architecture]
-    instructions = {call: instruction for call, kernel, instruction, _ in kernels if kernel == "attend"}
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[architecture]
+    instructions = {kernel["call"]: kernel["instruction"] for kernel in kernels if kernel["name"] == "attend_kv_split"}
     assert len(instructions) == (len(names) or 26)
     for call, instruction in instructions.items():
         is_wide = call.startswith("prefill") and not call.endswith(("MLA", "1024")) and architecture == 90
-        assert instruction == (None if call.endswith("f32") else "wgmma" if is_wide else "mma.sync"), call
+        if call.endswith("f32"):
+            assert instruction is None, call
+        else:
+            assert instruction == ("wgmma" if is_wide else "mma.sync"), call

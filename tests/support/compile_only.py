@@ -1,6 +1,7 @@
-"""Compile what a range of calls would run on a GPU that is not there. Run as a program, with the GPU's number.
+"""Compile the kernels of a range of calls, for a GPU that is not there.
 
-Prints, for each kernel that would run, the call, the kernel, its tensor-core instruction and its shared memory.
+Run it as a program, with the GPU's compute capability (such as 90) and optionally the names of some calls. It prints
+JSON with each kernel that would run: its call, its name, its tensor-core instruction and its shared memory.
 """
 
 import json
@@ -17,25 +18,29 @@ from octavo.gpu import launch
 from octavo.gpu.attention import launches
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 
-def zeros(*shape, dtype=HALF):
+def zeros(*shape, dtype=F16):
     return torch.zeros(shape, dtype=dtype)
 
 
-def cached(dtype, tokens, q_dtype=HALF, dim=128, settings=None, kind=octavo.KVCache, **options):
+def cached(dtype, tokens, q_dtype=F16, dim=128, settings=None, kind=octavo.KVCache, **options):
     cache = kind(1, 2, dim, 1024, dtype, **settings or {})
-    step, k = cache.extend([sequence := cache.new_sequence()], [tokens]), zeros(tokens, 2, dim)
+    sequence = cache.new_sequence()
+    step = cache.extend([sequence], [tokens])
+    k = zeros(tokens, 2, dim)
     cache.write(0, k, k[..., : cache.value_dim], step)
     octavo.attention(zeros(tokens, 8, dim, dtype=q_dtype), cache, 0, step, **options)
     cache.read(0, sequence)
 
 
 def paged(layout, tokens, key_shape, value_shape=None):
-    x, pools, where = zeros(tokens, 2, 128), (zeros(9, *key_shape), zeros(9, *value_shape or key_shape)), [[1] * 9]
-    octavo.append_tokens(x, x, *pools, where, [tokens], layout)
-    octavo.paged_attention(x, *pools, where, [tokens], layout)
+    x = zeros(tokens, 2, 128)
+    pools = zeros(9, *key_shape), zeros(9, *(value_shape or key_shape))
+    page_table = [[1] * 9]
+    octavo.append_tokens(x, x, *pools, page_table, [tokens], layout)
+    octavo.paged_attention(x, *pools, page_table, [tokens], layout)
 
 
 def sharded():
@@ -57,12 +62,12 @@ CALLS = {"others": others, "decode sharded": sharded}
 for phase, n in ("decode", 1), ("prefill", 70):
     CALLS |= {
         f"{phase} f16": lambda n=n: cached("f16", n),
-        f"{phase} bf16": lambda n=n: cached("bf16", n, BRAIN),
-        f"{phase} int8": lambda n=n: cached("int8", n, BRAIN),
-        f"{phase} f32": lambda n=n: cached("f32", n, FULL),
-        f"{phase} f32 queries": lambda n=n: cached("f16", n, FULL),
-        f"{phase} biased": lambda n=n: cached("f16", n, mask=zeros(n, 8, 80, dtype=FULL), **BIASES),
-        f"{phase} masked": lambda n=n: cached("bf16", n, BRAIN, 80, mask=zeros(80, dtype=torch.bool)),
+        f"{phase} bf16": lambda n=n: cached("bf16", n, BF16),
+        f"{phase} int8": lambda n=n: cached("int8", n, BF16),
+        f"{phase} f32": lambda n=n: cached("f32", n, F32),
+        f"{phase} f32 queries": lambda n=n: cached("f16", n, F32),
+        f"{phase} biased": lambda n=n: cached("f16", n, mask=zeros(n, 8, 80, dtype=F32), **BIASES),
+        f"{phase} masked": lambda n=n: cached("bf16", n, BF16, 80, mask=zeros(80, dtype=torch.bool)),
         f"{phase} 256": lambda n=n: cached("f16", n, dim=256),
         f"{phase} MLA": lambda n=n: cached("f16", n, dim=576, settings=MLA),
         f"{phase} NHD": lambda n=n: paged("NHD", n, (16, 2, 128)),
@@ -73,7 +78,8 @@ CALLS["prefill 1024"] = lambda: cached("f16", 70, dim=1024)
 
 
 def main(architecture, names):
-    target, compiled = GPUTarget("cuda", architecture, 32), []
+    target = GPUTarget("cuda", architecture, 32)
+    compiled = []
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     arrays.require_triton = devices.require_triton = lambda device: None
@@ -84,7 +90,9 @@ def main(architecture, names):
     def compile_only(self, *arguments, **options):
         kernel = run(self, *arguments, **options | {"warmup": True})
         instruction = next((name for name in ("wgmma", "mma.sync") if name in kernel.asm["ptx"]), None)
-        compiled.append((call, kernel.name, instruction, kernel.metadata.shared))
+        compiled.append(
+            {"call": call, "name": kernel.name, "instruction": instruction, "shared_bytes": kernel.metadata.shared}
+        )
 
     triton.JITFunction.run = compile_only
     for call in names or CALLS:

@@ -1,1 +1,1 @@
-"""The ops in Triton, for NVIDIA GPUs."""
+"""The ops' kernels for NVIDIA GPUs, in Triton."""

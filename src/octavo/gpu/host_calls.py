@@ -1,4 +1,4 @@
-"""Python functions in the order of a CUDA stream."""
+"""Calling Python functions in the order of a CUDA stream, through `cuLaunchHostFunc`."""
 
 import atexit
 import ctypes
@@ -9,14 +9,16 @@ from typing import Any
 
 from octavo.errors import OctavoError
 
+# CUDA passes a number to the callback, which looks the function up in one of these tables.
 _numbers = itertools.count(1)
 _waiting: dict[int, Callable[[], None]] = {}
-_captured: dict[int, Callable[[], None]] = {}  # nothing says when a CUDA graph has gone, so these stay
+_captured: dict[int, Callable[[], None]] = {}  # kept for good, as nothing says when a CUDA graph has gone
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _call(number: int) -> None:
-    (_captured.get(number) or _waiting.pop(number))()
+    function = _captured[number] if number in _captured else _waiting.pop(number)
+    function()
 
 
 @cache
@@ -37,9 +39,14 @@ def _check(status: int, stream: int) -> None:
 def call_in_stream(stream: int, function: Callable[[], None]) -> None:
     """Run `function` on CUDA's own thread when the stream gets here, and hold the stream until it returns.
 
-    It may not use CUDA. If the stream is being captured, it runs at each replay.
+    The function may not use CUDA. If the stream is being captured into a graph, the function runs at each replay.
     """
-    number, capturing, handle = next(_numbers), ctypes.c_int(), ctypes.c_void_p(stream)
+    number = next(_numbers)
+    capturing = ctypes.c_int()
+    handle = ctypes.c_void_p(stream)
     _check(_driver().cuStreamIsCapturing(handle, ctypes.byref(capturing)), stream)
-    (_captured if capturing.value else _waiting)[number] = function
+    if capturing.value:
+        _captured[number] = function
+    else:
+        _waiting[number] = function
     _check(_driver().cuLaunchHostFunc(handle, _call, ctypes.c_void_p(number)), stream)

@@ -1,4 +1,4 @@
-"""Rounding, and the tile product."""
+"""Arithmetic that the kernels share: rounding, NaNs, and the matrix product of two tiles."""
 
 import triton
 import triton.language as tl
@@ -8,13 +8,14 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-3.4028234663852886e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite fp32
 
 
 class Constants:
-    """The base of frozen dataclasses that kernels are compiled for. Triton needs each field to be a constexpr.
+    """The base of the frozen dataclasses that kernels are compiled for. Triton needs each field to be a constexpr.
 
-    It hashes them at every launch, so they compare by identity, and come from cached functions.
+    Triton hashes these objects at every launch. To keep that quick they compare by identity, so they must come from
+    cached functions.
     """
 
     def __post_init__(self) -> None:
@@ -23,12 +24,12 @@ class Constants:
 
 
 def tile_width(count: int) -> int:
-    """The least side of a product's tile that holds this many."""
+    """Return the least side that holds `count` elements, for a tile that `tl.dot` will accept."""
     return max(16, triton.next_power_of_2(count))
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round to the nearest number of this type. Bits change only if the type does."""
     if x.dtype == dtype:
         rounded = x
@@ -44,7 +45,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def put(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+    """Store `x`, rounded to the type that the pointers point to."""
+    tl.store(pointers, round_to(x, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -54,23 +56,23 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def invalidate(x: tl.tensor, condition: tl.tensor) -> tl.tensor:
-    """NaN where the condition holds."""
+    """Return `x` with NaN wherever the condition holds."""
     return tl.where(condition, float("nan"), x)
 
 
 @triton.jit
-def split(x: tl.tensor, dtype: tl.constexpr, EXACT: tl.constexpr) -> tuple:
-    """The left side of a product: `x` in `dtype` and, if `EXACT`, a second term for what that rounded away."""
-    high = narrow(x, dtype)
-    return (high, narrow(x - high.to(tl.float32), dtype)) if EXACT else (high,)
+def to_terms(x: tl.tensor, dtype: tl.constexpr, EXACT: tl.constexpr) -> tuple:
+    """Make the left operand of `multiply`: `x` in `dtype` and, if `EXACT`, a second term for the rounding error."""
+    high = round_to(x, dtype)
+    return (high, round_to(x - high.to(tl.float32), dtype)) if EXACT else (high,)
 
 
 @triton.jit
-def multiply(terms: tl.tuple, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Add the product of a `split` tile and `right` to fp32 sums."""
+def multiply(terms: tl.tuple, right: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    """Add the product of a tile from `to_terms` and `right` to an fp32 accumulator."""
     for term in tl.static_range(len(terms)):
         if INTERPRETED:
-            sums = tl.dot(terms[term].to(tl.float32), right.to(tl.float32), sums)
+            accumulator = tl.dot(terms[term].to(tl.float32), right.to(tl.float32), accumulator)
         else:
-            sums = tl.dot(terms[term], right, sums, input_precision="ieee")
-    return sums
+            accumulator = tl.dot(terms[term], right, accumulator, input_precision="ieee")
+    return accumulator

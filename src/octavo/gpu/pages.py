@@ -1,4 +1,4 @@
-"""Pages in any layout that strides can describe, and reading a tile of them."""
+"""Pages in any layout that strides can describe, and reading a tile of keys or values from them."""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +17,10 @@ _VECTOR_BYTES = 16
 
 @dataclass(frozen=True, eq=False)
 class Spacing(Constants):
-    """One head's part of a page, in elements.
+    """The strides within one head's part of a page, in elements. Kernels are compiled for them.
 
-    Dimension `d` is at `d // chunk * chunk_stride + d % chunk * dim_stride`.
+    The head's dimension may be cut into chunks, as in vLLM's layout. Dimension `d` is then at
+    `d // chunk * chunk_stride + d % chunk * dim_stride`.
     """
 
     dim: int
@@ -27,23 +28,23 @@ class Spacing(Constants):
     token_stride: int
     chunk_stride: int
     dim_stride: int
-    alignment: int  # divides the strides of pages and heads
+    alignment: int  # a number of elements that divides the strides of both pages and heads
     token_run: int  # this many tokens are read as one vector, so they are masked together
-    interleaved: bool  # a chunk is one vector, and the next token's follows it
-    wide: bool  # offsets may need 64 bits
+    interleaved: bool  # whether a chunk is one vector, with the next token's chunk straight after it
+    wide: bool  # whether offsets within a page may need 64 bits
 
 
 class Memory(NamedTuple):
-    """What a kernel gets of a `Paged` at run time."""
+    """The part of a `Paged` that a kernel gets at run time."""
 
     data: torch.Tensor
     page_stride: int
     head_stride: int
-    scales: torch.Tensor | None  # for codes: [page, head, the axis that their product sums over]
+    ranges: torch.Tensor | None  # in an int8 cache: [page, head, dim] for keys, and [page, head, token] for values
 
 
 class Paged(NamedTuple):
-    """The keys, or the values, of one layer."""
+    """The paged keys, or the paged values, of one layer."""
 
     memory: Memory
     page_count: int
@@ -53,34 +54,69 @@ class Paged(NamedTuple):
     spacing: Spacing
 
 
-_spacing = cache(Spacing)
+_spacing = cache(Spacing)  # `Constants` compare by identity, so equal spacings must be one object
+
+
+class _Description(NamedTuple):
+    """All of a `Paged` that follows from a tensor's shape and strides."""
+
+    page_stride: int
+    head_stride: int
+    page_count: int
+    page_size: int
+    heads: int
+    dim: int
+    spacing: Spacing
 
 
 @lru_cache(maxsize=256)
-def _describe(axes: str, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple:
+def _describe(axes: str, shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> _Description:
     count = {"C": 1, **dict(zip(axes, shape, strict=True))}
-    stride = {"C": 0, **{axis: stride * (count[axis] > 1) for axis, stride in zip(axes, strides, strict=True)}}
-    vector, dim = _VECTOR_BYTES // size, count["C"] * count["D"]
+    stride = {"C": 0}
+    for axis, axis_stride in zip(axes, strides, strict=True):
+        stride[axis] = axis_stride if count[axis] > 1 else 0  # an axis of one element may have any stride
+    vector = _VECTOR_BYTES // element_bytes
+    dim = count["C"] * count["D"]
     alignment = math.gcd(vector, stride["P"], stride["H"])
     spacing = _spacing(
-        *(dim, count["D"], stride["N"], stride["C"], stride["D"], alignment),
+        dim=dim,
+        chunk=count["D"],
+        token_stride=stride["N"],
+        chunk_stride=stride["C"],
+        dim_stride=stride["D"],
+        alignment=alignment,
         token_run=math.gcd(vector, count["N"]) if stride["N"] == 1 else 1,
         interleaved=count["C"] > 1 and stride["D"] == 1 and count["D"] == stride["N"] == alignment == vector,
         wide=sum(count[axis] * stride[axis] for axis in "NCD") >= 1 << 30,
     )
-    return stride["P"], stride["H"], count["P"], count["N"], count["H"], dim, spacing
+    return _Description(
+        page_stride=stride["P"],
+        head_stride=stride["H"],
+        page_count=count["P"],
+        page_size=count["N"],
+        heads=count["H"],
+        dim=dim,
+        spacing=spacing,
+    )
 
 
-def paged(tensor: torch.Tensor, axes: str, scales: torch.Tensor | None = None) -> Paged:
-    """`axes` has a letter for each axis: Page, Head, tokeN, Chunk of the dimension, and Dimension."""
-    page_stride, head_stride, *rest = _describe(axes, tensor.shape, tensor.stride(), tensor.element_size())
-    return Paged(Memory(tensor, page_stride, head_stride, scales), *rest)
+def paged(tensor: torch.Tensor, axes: str, ranges: torch.Tensor | None = None) -> Paged:
+    """Describe a tensor of pages.
+
+    `axes` has a letter for each of its axes: P for the page, H for the head, N for the token, C for the chunk of the
+    dimension, and D for the dimension within a chunk. C may be left out.
+    """
+    layout = _describe(axes, tensor.shape, tensor.stride(), tensor.element_size())
+    memory = Memory(tensor, layout.page_stride, layout.head_stride, ranges)
+    return Paged(memory, layout.page_count, layout.page_size, layout.heads, layout.dim, layout.spacing)
 
 
 @triton.jit
 def _page_offset(memory: Memory, SPACING: tl.constexpr, page: tl.tensor, head: tl.tensor) -> tl.tensor:
-    # Triton itself notices only multiples of 16, and vector loads need it to see less.
-    page_stride, head_stride = memory.page_stride // SPACING.alignment, memory.head_stride // SPACING.alignment
+    # Triton notices only that an argument is a multiple of 16. Dividing and multiplying again shows it a smaller
+    # alignment, which is enough for vector loads.
+    page_stride = memory.page_stride // SPACING.alignment
+    head_stride = memory.head_stride // SPACING.alignment
     return (page.to(tl.int64) * page_stride + head.to(tl.int64) * head_stride) * SPACING.alignment
 
 
@@ -88,7 +124,7 @@ def _page_offset(memory: Memory, SPACING: tl.constexpr, page: tl.tensor, head: t
 def slots_at(
     memory: Memory, SPACING: tl.constexpr, page: tl.tensor, head: tl.tensor, places: tl.tensor, dims: tl.tensor
 ) -> tl.tensor:
-    """Pointers [places, dims]. `page` is one for all the places, or a column with one for each."""
+    """Return pointers [places, dims] into one head. `page` is a scalar, or a column with a page for each place."""
     if SPACING.wide:
         places, dims = places.to(tl.int64), dims.to(tl.int64)
     if SPACING.chunk == SPACING.dim:
@@ -110,7 +146,10 @@ def _read_interleaved(
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Read in the order of memory. Going along a token's dimensions would take a quarter of each cache line."""
+    """Read a tile in the order of memory, and then rearrange it.
+
+    Going along each token's dimensions would use only a quarter of each cache line at a time.
+    """
     TOKENS: tl.constexpr = places.shape[0]
     CHUNK: tl.constexpr = SPACING.chunk
     offsets = _page_offset(memory, SPACING, page, head) + places[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
@@ -132,21 +171,23 @@ def read_tile(
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
-    SCALED_TOKENS: tl.constexpr,
+    TOKEN_RANGES: tl.constexpr,
 ) -> tl.tensor:
-    """[places, WIDTH], from dimension `FIRST` on. Only the first `present` places need to exist.
+    """Read a tile [places, WIDTH] of one head from dimension `FIRST` on, dequantising it if it is int8.
 
-    Values' codes have a scale for each of a page's `SCALED_TOKENS`. That is 0 for keys', which have one a dimension.
+    Only the first `present` places need to exist. `TOKEN_RANGES` is the page size for values, which have a range for
+    each token, and 0 for keys, which have one for each dimension.
     """
     dims = FIRST + tl.arange(0, WIDTH)
-    pointers, mask = slots_at(memory, SPACING, page, head, places, dims), (dims < SPACING.dim)[None, :]
-    if memory.scales is not None:  # a page of codes is always full
-        sheet = page.to(tl.int64) * HEADS + head
-        if SCALED_TOKENS:
-            scales = tl.load(memory.scales + sheet * SCALED_TOKENS + places)[:, None]
+    pointers = slots_at(memory, SPACING, page, head, places, dims)
+    mask = (dims < SPACING.dim)[None, :]
+    if memory.ranges is not None:  # a page of codes is always full
+        page_head = page.to(tl.int64) * HEADS + head
+        if TOKEN_RANGES:
+            ranges = tl.load(memory.ranges + page_head * TOKEN_RANGES + places)[:, None]
         else:
-            scales = tl.load(memory.scales + sheet * SPACING.dim + dims, dims < SPACING.dim, 0)[None, :]
-        tile = decode(tl.load(pointers, mask, 0), scales)
+            ranges = tl.load(memory.ranges + page_head * SPACING.dim + dims, dims < SPACING.dim, 0)[None, :]
+        tile = decode(tl.load(pointers, mask, 0), ranges)
     elif SPACING.interleaved:
         tile = _read_interleaved(memory, SPACING, page, head, places, present, FIRST, WIDTH)
     else:

@@ -1,4 +1,4 @@
-"""Callers' tensors, of any strides, as numbered rows."""
+"""Callers' tensors, of any strides, seen as rows along their last axis. The rows are numbered in C order."""
 
 from functools import lru_cache
 from typing import TypeAlias
@@ -9,26 +9,26 @@ import triton.language as tl
 
 from octavo.arrays import row_axes
 
-# A tensor, the stride of its columns, a count and a stride for each inner axis, and the outermost axis's stride.
-# Rows are numbered in C order. Kernels' arguments are never nested tuples, as Triton 3.6 loses constants in those.
+# A flat tuple: (tensor, column stride, count and stride of each inner axis from the innermost out, outermost stride).
+# It cannot be nested, as Triton 3.6 loses the constants in nested arguments.
 Rows: TypeAlias = tl.tuple
 
 
 @lru_cache(maxsize=1024)
-def _layout(own: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    column_stride, axes = row_axes(own, strides, shape)
+def _layout(own_shape: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    column_stride, axes = row_axes(own_shape, strides, shape)
     *inner, (_, outermost) = axes or [[0, 0]]
     return column_stride, *(number for axis in inner for number in axis), outermost
 
 
 def rows_of(tensor: torch.Tensor, shape: tuple[int, ...] = ()) -> Rows:
-    """Rows along the last axis of the tensor, broadcast to `shape` if that is given."""
+    """Describe the tensor as `Rows`, broadcast to `shape` if that is given."""
     return tensor, *_layout(tensor.shape, tensor.stride(), shape or tensor.shape)
 
 
 @triton.jit
 def locate(rows: Rows, index: tl.tensor) -> tl.tensor:
-    """Pointers to the first elements of these rows."""
+    """Return pointers to the first elements of these rows."""
     pointers = rows[0]
     for axis in tl.static_range(2, len(rows) - 1, 2):
         pointers += (index % rows[axis]).to(tl.int64) * rows[axis + 1]
@@ -43,11 +43,11 @@ def column_offsets(rows: Rows, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cells(rows: Rows, index: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Pointers [rows, columns]."""
+    """Return pointers [rows, columns] to these columns of these rows."""
     return locate(rows, index)[:, None] + column_offsets(rows, columns)[None, :]
 
 
 @triton.jit
 def row_cells(rows: Rows, index: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Pointers [columns], in one row."""
+    """Return pointers [columns] to these columns of one row."""
     return locate(rows, index) + column_offsets(rows, columns)

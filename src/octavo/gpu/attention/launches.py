@@ -1,12 +1,12 @@
-"""The kernels of one attention call: plan, attend, merge."""
+"""The three kernels of an attention call: one plans the KV splits, one attends to each, and one merges them."""
 
 from typing import Any, NamedTuple
 
 import torch
 
 from octavo.devices import DeviceArray
-from octavo.gpu.attention.kernel import Results, attend
-from octavo.gpu.attention.merging import merge_pieces
+from octavo.gpu.attention.kernel import Results, attend_kv_split
+from octavo.gpu.attention.merging import merge_kv_splits
 from octavo.gpu.attention.variants import NARROW_ROWS, Case, variant_for
 from octavo.gpu.batches import DeviceBatch, make_plan, most_partials
 from octavo.gpu.launch import DeviceLaunch, Memo, chip_of, start
@@ -14,14 +14,16 @@ from octavo.gpu.pages import Paged, Spacing
 from octavo.gpu.rows import rows_of
 from octavo.scoring import Scoring
 
+_MERGED_PER_WARP = 2048  # how many elements of the partial results a warp loads together
+
 
 class Layer(NamedTuple):
     """The pages that a call reads."""
 
     keys: Paged
     values: Paged
-    tail: tuple[Spacing, Spacing] | None = None
-    tail_offset: int = 0  # in bytes, of this layer in a sequence's open page
+    tail: tuple[Spacing, Spacing] | None = None  # in an int8 cache, the spacings of an open page's keys and values
+    tail_offset: int = 0  # where this layer starts in a sequence's open page, in bytes
 
     @property
     def heads(self) -> int:
@@ -37,11 +39,13 @@ class Layer(NamedTuple):
 
 
 def _values_in_keys(keys: Paged, values: Paged) -> bool:
+    """Whether the values are the first columns of the keys, as in MLA."""
     k, v = keys.memory.data, values.memory.data
     return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and k.dtype == v.dtype and values.dim <= keys.dim
 
 
 def _biases(scoring: Scoring, rows: tuple[int, ...], sequences: int) -> tuple:
+    """Return the kernel's `mask`, `slopes` and `sinks`. `rows` is the queries' shape without its last axis."""
     mask: Any = scoring.mask
     slopes: Any = scoring.slopes
     sinks: Any = scoring.sinks
@@ -53,17 +57,21 @@ def _biases(scoring: Scoring, rows: tuple[int, ...], sequences: int) -> tuple:
 
 
 def _case(queries: DeviceArray, layer: Layer, batch: DeviceBatch, scoring: Scoring, most_tokens: int) -> Case:
-    keys, values, group = layer.keys, layer.values, queries.shape[-2] // layer.heads
+    keys, values = layer.keys, layer.values
+    group = queries.shape[-2] // layer.heads
     return Case(
         heads=keys.heads,
         group=group,
-        dims=(keys.dim, values.dim),
+        key_dim=keys.dim,
+        value_dim=values.dim,
         page_size=0 if batch.columns == 1 else keys.page_size,
-        spacings=(keys.spacing, values.spacing),
+        key_spacing=keys.spacing,
+        value_spacing=values.spacing,
         tail=layer.tail,
         values_in_keys=_values_in_keys(keys, values),
         query_type=queries.tensor.dtype,
-        stored_types=(keys.memory.data.dtype, values.memory.data.dtype),
+        key_type=keys.memory.data.dtype,
+        value_type=values.memory.data.dtype,
         many_rows=most_tokens * group > NARROW_ROWS,
         biased=scoring.biased,
         capped=bool(scoring.softcap),
@@ -74,6 +82,7 @@ def _case(queries: DeviceArray, layer: Layer, batch: DeviceBatch, scoring: Scori
 
 
 def _most_tiles(batch: DeviceBatch, tokens: int, group: int, rows: int) -> int:
+    """Return the most query tiles of `rows` rows that one KV head can have, however the tokens are shared out."""
     sequences = len(batch.vectors.lengths)
     if batch.vectors.counts is None:
         return sequences * -(-tokens // sequences * group // rows)
@@ -90,38 +99,67 @@ def fill(
     scoring: Scoring,
 ) -> DeviceLaunch:
     """Give `launch` its work. The grids follow from shapes alone, so some programs find nothing to do."""
-    keys, values, chip = layer.keys, layer.values, chip_of(launch.device)
-    heads, group, sequences = keys.heads, queries.shape[-2] // keys.heads, len(batch.vectors.lengths)
+    keys, values = layer.keys, layer.values
+    chip = chip_of(launch.device)
+    heads = keys.heads
+    group = queries.shape[-2] // heads
+    sequences = len(batch.vectors.lengths)
     tokens = queries.size // (heads * group * keys.dim)
-    # The likely most new tokens of one sequence. It chooses a tile, and any choice gives the right result.
+    slots = min(batch.columns * keys.page_size if keys.page_count else 0, scoring.mask_keys)
+
+    # This guess at the most new tokens of one sequence only chooses a tiling, and any tiling gives the right result.
     most_tokens = tokens // sequences if batch.vectors.counts is None else max(tokens - sequences, 0) + 1
     variant, tiling = variant_for(_case(queries, layer, batch, scoring, most_tokens), chip)
-    slots = min(batch.columns * keys.page_size if keys.page_count else 0, scoring.mask_keys)
-    tiles, room = _most_tiles(batch, tokens, group, tiling.rows), max(1, chip.processors * tiling.resident // heads)
+    tiles = _most_tiles(batch, tokens, group, tiling.rows)
+    room = max(1, chip.processors * tiling.resident // heads)  # how many items can run at once
     if sequences == 1 and tiles > most_partials(room):  # a long prompt has work enough without splitting
         room = 0
-    partials, mergers = most_partials(room), max(1, min(most_tokens * group, tiling.rows) // 4)
-    merging_warps = 4 if room > 16 * sequences else 1  # small programs end sooner, unless tiles have many pieces
-    arrays, biases = (rows_of(queries.tensor), rows_of(out.tensor)), _biases(scoring, queries.shape[:-1], sequences)
+    partials = most_partials(room)
+
+    mergers = max(1, min(most_tokens * group, tiling.rows) // 4)  # programs for each partial
+    merging_warps = 4 if room > 16 * sequences else 1  # small programs end sooner, unless tiles have many splits
+    query_rows = rows_of(queries.tensor)
+    out_rows = rows_of(out.tensor)
+    mask, slopes, sinks = _biases(scoring, queries.shape[:-1], sequences)
 
     def work(memo: Memo) -> None:
         plan = make_plan(memo, batch.vectors, tokens, slots, scoring.left + scoring.right, room, group, tiling.rows)
         partial_rows = partials * heads * tiling.rows
-        scratch = plan.new_empty(partial_rows * (values.dim + 1), dtype=torch.float32)
-        results = Results(None if lse is None else lse.tensor, scratch[partial_rows:], scratch)
+        scratch = plan.new_empty(partial_rows * (values.dim + 1), dtype=torch.float32)  # the LSEs, then the outputs
+        results = Results(
+            lse=None if lse is None else lse.tensor, partials=scratch[partial_rows:], partial_lses=scratch
+        )
         table, row_stride = batch.contiguous_table()
         start(
-            attend,
+            attend_kv_split,
             ((tiles + partials) * heads,),
-            *(*arrays, results, *biases),
-            *(keys.memory, values.memory, table, plan, sequences, row_stride, keys.page_count, layer.tail_offset),
-            *(scoring.left, scoring.right, scoring.query_offset, scoring.scale, scoring.softcap, variant),
+            query_rows,
+            out_rows,
+            results,
+            mask,
+            slopes,
+            sinks,
+            keys.memory,
+            values.memory,
+            table,
+            plan,
+            sequences,
+            row_stride,
+            keys.page_count,
+            layer.tail_offset,
+            scoring.left,
+            scoring.right,
+            scoring.query_offset,
+            scoring.scale,
+            scoring.softcap,
+            variant,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=tiling.registers,
         )
         if partials:
-            merging = arrays[1], results, plan, sequences, variant, 2048 * merging_warps
-            start(merge_pieces, (partials * heads, mergers), *merging, num_warps=merging_warps)
+            grid = partials * heads, mergers
+            elements = _MERGED_PER_WARP * merging_warps
+            start(merge_kv_splits, grid, out_rows, results, plan, sequences, variant, elements, num_warps=merging_warps)
 
     return launch.doing(work)
