@@ -1,1 +1,4 @@
-"""When launches run: now, later on a stream, or again and again from a graph."""
+"""Decides when an op's launches run: at once, later on a `Stream`, or on each replay of a `Graph`.
+
+Ops and adapters import what they need from `dispatch`.
+"""

@@ -1,4 +1,4 @@
-"""Graphs: ops that are captured once and replayed with no Python between them."""
+"""`Graph`: ops that are captured once, and replayed in one native call with no Python between them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,39 +8,41 @@ from typing import NamedTuple, Self
 from octavo.borrowed import BorrowedTensors
 from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.lock import LOCK
-from octavo.execution import dispatch
-from octavo.execution.dispatch import REPLAY, Recording
-from octavo.execution.op import Op, join
+from octavo.execution.destinations import Recording, destination, enter, leave, refuse_in_capture
+from octavo.execution.op import REPLAY, Op, join
 from octavo.tracing import methods_untraced
 
 
 class _Captured(NamedTuple):
-    names: list[str]
-    whole: Op
-    program: pool.Program
-    tensors: BorrowedTensors
+    """Everything that a replay needs."""
+
+    names: list[str]  # of the captured ops, which an update must repeat
+    op: Op  # all of them, joined
+    program: pool.Program  # that op's launches for the CPU
+    tensors: BorrowedTensors  # the torch tensors whose addresses the launches hold
 
 
 class _Capture(ExitStack):
-    """Records ops from when it is made until it is closed."""
+    """Records the caller's ops, from when it is made until it is closed."""
 
     def __init__(self) -> None:
         super().__init__()
-        dispatch.refuse_in_capture("another capture")
+        refuse_in_capture("another capture")
         self.recording = Recording()
         self.tensors = self.enter_context(BorrowedTensors())
-        dispatch.enter(self.recording)
-        self.callback(dispatch.leave)
+        enter(self.recording)
+        self.callback(leave)
 
 
-def _join(capture: _Capture) -> _Captured:
+def _finish(capture: _Capture) -> _Captured:
+    """Join the recorded ops, and capture any work for a GPU in a CUDA graph."""
     ops = capture.recording.ops
-    whole = join(REPLAY, ops)
-    if whole.on_device:
+    joined = join(REPLAY, ops)
+    if joined.device_launches:
         from octavo.gpu.launch import DeviceGraph
 
-        whole = whole._replace(graph=DeviceGraph(whole.on_device))
-    return _Captured([op.name for op in ops], whole, pool.Program(whole.launches), capture.tensors)
+        joined = joined._replace(device_graph=DeviceGraph(joined.device_launches))
+    return _Captured([op.name for op in ops], joined, pool.Program(joined.launches), capture.tensors)
 
 
 @methods_untraced
@@ -59,7 +61,7 @@ class Graph:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self._capture.close()
         if not error_type:
-            self._captured = _join(self._capture)
+            self._captured = _finish(self._capture)
         del self._capture
 
     @contextmanager
@@ -68,7 +70,7 @@ class Graph:
         names = self._require_capture().names
         with _Capture() as capture:
             yield
-        updated = _join(capture)
+        updated = _finish(capture)
         for number, (old, new) in enumerate(zip_longest(names, updated.names, fillvalue="nothing"), 1):
             if old != new:
                 raise ValueError(f"an update must repeat the captured calls, but call {number} was {old} and is {new}")
@@ -76,15 +78,15 @@ class Graph:
 
     def replay(self) -> None:
         """Run the calls on their arrays as they are now. A failed check stops the replay before its op writes."""
-        _, whole, program, tensors = self._require_capture()
-        tensors.check()
-        if current := dispatch.destination():
-            current.accept(whole)
+        captured = self._require_capture()
+        captured.tensors.check()
+        if current := destination():
+            current.accept(captured.op)
             return
-        for backlog in whole.backlogs:
+        for backlog in captured.op.backlogs:
             backlog.wait()
         with LOCK:  # so that no other thread changes a step meanwhile
-            whole.run(program)
+            captured.op.run(captured.program)
 
     def _require_capture(self) -> _Captured:
         if not self._captured:

@@ -1,4 +1,4 @@
-"""Streams, which run ops in order behind the caller's back, and events, which order streams."""
+"""`Stream`, which runs ops in order on a background thread, and `Event`, which orders the work of several streams."""
 
 import atexit
 import os
@@ -15,14 +15,14 @@ from octavo.cpu.runtime import pool
 from octavo.cpu.runtime.launch import Launch
 from octavo.errors import OctavoError
 from octavo.execution import dispatch
-from octavo.execution.dispatch import REPLAY, Destination
-from octavo.execution.op import Op
+from octavo.execution.destinations import Destination
+from octavo.execution.op import REPLAY, Op
 from octavo.interrupts import deferred
 from octavo.tracing import methods_untraced
 
-Task = Callable[[], object] | Sequence[Launch]
+Task = Callable[[], object] | Sequence[Launch]  # a function to call, or one op's launches
 
-_IDLE_SECONDS = 1.0  # then the thread ends, so a stream needs no closing
+_IDLE_SECONDS = 1.0  # a stream's thread ends after idling this long, so a stream needs no closing
 _MOST_OPS_AT_ONCE = 256
 
 
@@ -35,8 +35,9 @@ class Stream(Destination):
 
     def __init__(self) -> None:
         self._start_afresh()
-        self._queued = self._finished = 0
-        self._error: BaseException | None = None
+        self._queued = 0  # tasks, since the stream was made
+        self._finished = 0
+        self._error: BaseException | None = None  # the first since the last `synchronize`
         _streams.add(self)
 
     def __enter__(self) -> Self:
@@ -71,27 +72,26 @@ class Stream(Destination):
         """Like `synchronize`, but leave any error for that to raise."""
         self._wait_for(self._queued - whole_number(pending, "pending", 0))
 
-    def help_out(self) -> None:
-        """If one task is left and has not begun, run it on this thread, which saves waking two others."""
-        with deferred:
-            with self._lock:
-                tasks = [self._tasks.pop()] if len(self._tasks) == 1 and self._next_may_start() else []
-            if tasks:
-                self._perform(tasks)
-
     def accept(self, op: Op) -> None:
+        """Queue an op, and tell the caches that it uses how to wait for it."""
         with deferred:
-            wait = partial(self._wait_for, self._queue(op.task()))
+            count = self._queue(op.task())
+            wait = partial(self._wait_for, count)
             for backlog in op.backlogs:
                 backlog.add(self, wait, follows_steps=op.name == REPLAY)
 
     def _start_afresh(self) -> None:
-        self._tasks, self._lock = deque[Task](), threading.Lock()
-        # Callers wait on bells of their own, as Ctrl-C can leave a condition's lock in either state.
-        self._startable, self._bells = threading.Condition(self._lock), set[SimpleQueue]()
+        """Start with an empty queue, new locks and no thread."""
+        self._tasks = deque[Task]()  # those that have not begun
+        self._lock = threading.Lock()
+        self._startable = threading.Condition(self._lock)  # only the stream's thread waits on this
+        # Each caller waits on a bell: a queue of its own, which gets an item whenever tasks finish.
+        # A shared condition would not do, as Ctrl-C during its `wait` can leave its lock in either state.
+        self._bells = set[SimpleQueue]()
         self._worker: threading.Thread | None = None
 
     def _queue(self, task: Task) -> int:
+        """Add a task, starting the stream's thread if there is none. Return the count to give `_wait_for`."""
         with self._lock:
             if not self._worker:
                 worker = threading.Thread(target=self._serve, name="octavo stream", daemon=True)
@@ -106,9 +106,13 @@ class Stream(Destination):
             return self._queued
 
     def _wait_for(self, count: int) -> None:
-        if self._finished >= count or threading.current_thread() is self._worker:  # which has done all earlier work
+        """Wait until the stream's first `count` tasks have finished."""
+        if self._finished >= count:
             return
-        self._bells.add(bell := SimpleQueue[None]())
+        if threading.current_thread() is self._worker:
+            return  # a task is calling, so every earlier task has finished, and it must not wait for itself
+        bell = SimpleQueue[None]()
+        self._bells.add(bell)
         try:
             while self._finished < count:
                 bell.get()
@@ -116,13 +120,16 @@ class Stream(Destination):
             self._bells.discard(bell)
 
     def _serve(self) -> None:
+        """Run tasks until the stream has been idle for a while. This is the body of the stream's thread."""
         while tasks := self._take():
             self._perform(tasks)
 
     def _next_may_start(self) -> bool:
+        """Whether a task is waiting and no other is running. The caller holds `_lock`."""
         return bool(self._tasks) and self._finished + len(self._tasks) == self._queued
 
     def _perform(self, tasks: list) -> None:
+        """Run one function or a batch of ops, then count them as finished and wake the waiters."""
         count, error = len(tasks), None
         try:
             with dispatch.eagerly():
@@ -139,18 +146,23 @@ class Stream(Destination):
                     self._startable.notify()
 
     def _take(self) -> list[Task]:
-        """One function, or a run of ops: taking the GIL after each would cost 5 ms while the caller is busy."""
+        """Wait for the next function or batch of ops. Return an empty list if the thread should end.
+
+        Ops are batched because taking the GIL back after each one would cost 5 ms while the caller runs Python.
+        """
         with self._lock:
             while not self._startable.wait_for(self._next_may_start, _IDLE_SECONDS):
                 if not self._tasks:
                     self._worker = None
                     return []
             tasks = [self._tasks.popleft()]
-            while self._tasks and not any(map(callable, (tasks[0], self._tasks[0]))) and len(tasks) < _MOST_OPS_AT_ONCE:
-                tasks.append(self._tasks.popleft())
+            if not callable(tasks[0]):
+                while self._tasks and not callable(self._tasks[0]) and len(tasks) < _MOST_OPS_AT_ONCE:
+                    tasks.append(self._tasks.popleft())
             return tasks
 
     def _forget_the_parent(self) -> None:
+        """Reset the stream in a forked child, which has none of the parent's threads."""
         if not self.query():
             self._error = OctavoError("the process forked with work on this stream, which ran only in the parent")
         self._finished = self._queued
@@ -165,18 +177,20 @@ class Event:
     """
 
     def __init__(self) -> None:
-        self._reached, self._recorded = threading.Event(), False
+        self._reached = threading.Event()
+        self._recorded = False
 
     def reset(self) -> None:
         """Forget that it has been recorded."""
-        if self._recorded:  # streams that wait for the old record still get it
-            self._reached, self._recorded = threading.Event(), False
+        if self._recorded:
+            self._reached = threading.Event()  # a new one, so that streams that wait for the old record still get it
+            self._recorded = False
 
     def record(self, stream: Stream | None = None) -> None:
         """Mark this point in the stream."""
         dispatch.refuse_in_capture("an Event")
         self.reset()
-        self._recorded = True  # first, as whoever wakes may reset it at once
+        self._recorded = True  # before the event can be reached, as a thread that then wakes may reset it at once
         _do_on(stream, self._reached.set)
 
     def wait(self, stream: Stream | None = None) -> None:
@@ -194,6 +208,7 @@ class Event:
 
 
 def _do_on(stream: Destination | None, function: Callable[[], object]) -> None:
+    """Queue `function` on `stream`, or else on the open block's stream. With neither, call it at once."""
     chosen = dispatch.destination() if stream is None else stream
     if isinstance(chosen, Stream):
         chosen.call(function)
@@ -213,7 +228,7 @@ def _forget_parents() -> None:
 
 @atexit.register
 def _drop_queued_work() -> None:
-    """No kernel may still be running when the interpreter frees its arrays."""
+    """Stop the busy streams, as no kernel may still be running when the interpreter frees its arrays."""
     if busy := [stream for stream in _streams if not stream.query()]:
         pool.retire_threads({stream._worker for stream in busy})
 
