@@ -1,39 +1,39 @@
-"""What `torch.compile` sees of Octavo. It must never trace the inside, which works with arrays' addresses."""
+"""Decorators that keep `torch.compile` out of Octavo's code, which works with arrays' addresses and cannot be traced.
+
+An op becomes one opaque node of the graph. Every other public function breaks the graph, and runs as plain Python.
+"""
 
 import functools
-import itertools
+import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
+from octavo.op_registry import OPS, handle_for
+
+__all__ = ["handle_for", "methods_untraced", "traced_as_op", "untraced"]
 
 Function = TypeVar("Function", bound=Callable)
 Class = TypeVar("Class", bound=type)
 
-OPS: dict[str, Callable] = {}
-OBJECTS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_TRACER = "torch._dynamo"
+_TRACER = "torch._dynamo"  # until this module has been imported, nothing can be tracing
+_PUBLIC_SPECIAL_METHODS = ("__init__", "__enter__", "__exit__", "__next__")
 _hidden_functions: dict[Callable, Callable] = {}
-_numbers, _modules = itertools.count(), sys.modules
-
-
-def handle_for(owner: object) -> np.ndarray:
-    """Its number, by which an op finds it. A compiled graph takes an array as an input, so it serves any owner."""
-    OBJECTS[number := next(_numbers)] = owner
-    return np.array([number])
+_modules = sys.modules
 
 
 def _hidden(function: Callable) -> Callable:
-    """After a break in its graph, torch runs a function as it is, but tries to trace each one that that calls."""
+    """Wrap `function` so that torch traces neither it nor what it calls.
+
+    After a graph break torch runs the function as plain Python, but still tries to trace whatever that calls.
+    """
     if function not in _hidden_functions:
         _hidden_functions[function] = _modules["torch"].compiler.disable(function)
     return _hidden_functions[function]
 
 
 def _with_own_code(entry: Any) -> Any:
-    """torch limits how often it compiles one code object, which every wrapper would otherwise share."""
+    """Give a wrapper its own code object, as torch limits how often it recompiles any one of them."""
     entry.__code__ = entry.__code__.replace(co_name=entry.__name__)
     return entry
 
@@ -41,14 +41,15 @@ def _with_own_code(entry: Any) -> Any:
 def traced_as_op(
     results: Callable[..., list] | None = None, writes: tuple[str, ...] = ()
 ) -> Callable[[Function], Function]:
-    """In a compiled graph, the function is one opaque node.
+    """Decorate an op, so that it is one opaque node in a compiled graph.
 
-    `results` takes its arguments by name, and gives empty tensors for what it returns: first those that `out` stands
-    for. `writes` names the arguments that it changes.
+    `results` takes the op's arguments by name, and returns a list of empty tensors like the op's results. The first
+    entry is what `out=` stands for. `writes` names the other arguments that the op changes in place.
     """
 
     def decorate(function: Any) -> Any:
-        OPS[name := function.__qualname__] = function
+        name = function.__qualname__
+        OPS[name] = function
         positional = function.__code__.co_varnames[: function.__code__.co_argcount]
 
         @functools.wraps(function)
@@ -57,7 +58,7 @@ def traced_as_op(
                 return function(*arguments, **keywords)
             if not _modules["torch"].compiler.is_dynamo_compiling():
                 return _hidden(function)(*arguments, **keywords)
-            from octavo import custom_op
+            from octavo import custom_op  # which imports torch
 
             return custom_op.call(name, results, writes, positional, arguments, keywords)
 
@@ -67,19 +68,21 @@ def traced_as_op(
 
 
 def untraced(function: Function) -> Function:
-    """A compiled function's graph breaks here, and this runs as it is."""
+    """Decorate a function, so that it breaks a compiled graph and runs as plain Python."""
 
     @functools.wraps(function)
     def entry(*arguments: Any, **keywords: Any) -> Any:
-        return (_hidden(function) if _TRACER in _modules else function)(*arguments, **keywords)
+        if _TRACER in _modules:
+            return _hidden(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
 
     return _with_own_code(entry)
 
 
 def methods_untraced(cls: Class) -> Class:
-    """Those that callers use, unless they are ops."""
+    """Decorate a class, so that each public method that is not an op is `untraced`."""
     for name, method in list(vars(cls).items()):
-        is_public = not name.startswith("_") or name in ("__init__", "__enter__", "__exit__", "__next__")
-        if is_public and type(method) is type(untraced) and method.__qualname__ not in OPS:
+        is_public = not name.startswith("_") or name in _PUBLIC_SPECIAL_METHODS
+        if is_public and inspect.isfunction(method) and method.__qualname__ not in OPS:
             setattr(cls, name, untraced(method))
     return cls
