@@ -13,24 +13,24 @@ from octavo.cpu.simd.x86 import AVX512_BF16, AVX512_VNNI
 from octavo.formats import BF16
 
 
-def _dot_pairs(left, right, sums):
+def _dot_pairs(lhs, rhs, sums):
     """What vdpbf16ps does, short of flushing subnormals."""
     decode = CODECS[BF16].decode_nth
     for nth in 1, 0:
-        sums = fma(decode(left, nth), decode(right, nth), sums)
+        sums = fma(decode(lhs, nth), decode(rhs, nth), sums)
     return sums
 
 
-def _narrow(floats):
+def _round_to_bf16(floats):
     return CODECS[BF16].encode(Tile([floats])).parts[0]
 
 
 class EmulatedVnni(ByteDot):
-    def add(self, sums, codes, lefts, factor):
+    def add(self, sums, codes, lhs, factor):
         """As in vpdpbusd, the codes are unsigned: their top bit is worth 128, not -128."""
         halves = builder().lshr(codes[0], coerce(1, codes[0].type))
         for part in halves, halves, builder().and_(codes[0], coerce(1, codes[0].type)):
-            sums = super().add(sums, [part], lefts, factor)
+            sums = super().add(sums, [part], lhs, factor)
         return sums
 
 
@@ -39,7 +39,7 @@ class EmulatedAvx512(Target):
     """AVX-512's tile shapes and dots in whatever instructions this CPU has, so that their logic is always run."""
 
     def dot(self, stored):
-        return PairDot(instruction=_dot_pairs, narrow=_narrow) if stored is BF16 else super().dot(stored)
+        return PairDot(instruction=_dot_pairs, to_bf16=_round_to_bf16) if stored is BF16 else super().dot(stored)
 
     def byte_dot(self, largest, quads):
         return EmulatedVnni()

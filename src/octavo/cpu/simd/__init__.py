@@ -2,11 +2,13 @@
 
 A kernel is made of two kinds of function:
 
-- `@native` functions have loops and branches. Numba compiles them; it mishandles `:=`.
+- `@native` functions have loops and branches that run with the kernel. Numba compiles them. They take positional
+  arguments only, and must not use `:=`, which Numba mishandles.
 - `@unrolled` functions are ordinary Python that runs while code is generated. Their loops unroll,
   and their arithmetic on tiles and views leaves vector instructions behind.
 
-Any other object that is passed between them, such as a format, is a compile-time constant.
+`Tile`s, `View`s and `Record`s exist at run time. Any other object that is passed between the functions, such as a
+format, is a compile-time constant. docs/writing-a-kernel.md works through an example.
 """
 
 from octavo.cpu.simd.emit import native, outlined, switch, unrolled

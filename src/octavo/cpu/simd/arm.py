@@ -1,20 +1,22 @@
-"""The 64-bit Arm target."""
+"""The 64-bit Arm targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from octavo.cpu.simd.bytewise import ByteDot, Factor, byte_vector, seen_as
+from octavo.cpu.simd.bytewise import ByteDot, LoadFactor, byte_vector, seen_as
 from octavo.cpu.simd.emit import INT8, INT32, VOID, intrinsic
 from octavo.cpu.simd.target import Target
 
-_YIELD = 1
+_YIELD = 1  # the number of the hint that is the `yield` instruction
 
 
 class SignedDot(ByteDot):
-    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lefts: Sequence[ir.Value], factor: Factor) -> ir.Value:
-        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, codes[0], lefts[0])
+    """NEON's `sdot`, which takes signed bytes on both sides."""
+
+    def add(self, sums: ir.Value, codes: Sequence[ir.Value], lhs: Sequence[ir.Value], factor: LoadFactor) -> ir.Value:
+        return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, codes[0], lhs[0])
 
 
 @dataclass(frozen=True)

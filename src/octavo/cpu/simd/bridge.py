@@ -1,7 +1,7 @@
 """The bridge to Numba, which is imported only when something has to be compiled.
 
-Numba infers types and lowers control flow. Whenever it meets a tile, a view, a record or a constant,
-the operation is run as Python: once on a scratch builder to learn the result's type, and once to emit it.
+Numba infers types and lowers control flow. Whenever it meets an operation on a tile, a view, a record or a constant,
+the operation is run as Python: once on a throwaway builder to learn the result's type, and once to emit it.
 Numba's output is collected unoptimised, so a kernel can be built for a CPU other than this one.
 """
 
@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from llvmlite import binding, ir
 from numba.core import cgutils, codegen, compiler, registry, types
@@ -39,7 +39,7 @@ _SCALARS = {BIT: types.boolean, INT64: types.int64, FLOAT: types.float32}
 
 @dataclass(frozen=True)
 class Constant(Value):
-    """Any hashable Python object. It lives in the type, and takes no room at run time."""
+    """A compile-time constant, which is any hashable object. It is part of Numba's type, and has no run-time data."""
 
     value: Hashable
 
@@ -76,10 +76,15 @@ class Method(Value):
 
 
 class Staged(types.Callable):
-    """Numba's type for every `Value`."""
+    """Numba's type for every `Value`, made of the value's class, its traits and its LLVM type.
+
+    The type is callable, as a constant may be a function and a `Method` is one.
+    """
 
     def __init__(self, value_class: type[Value], traits: Hashable, ir_type: ir.Type) -> None:
-        self.value_class, self.traits, self.ir_type = value_class, traits, ir_type
+        self.value_class = value_class
+        self.traits = traits
+        self.ir_type = ir_type
         super().__init__(f"{value_class.__name__}({traits})")
 
     @property
@@ -104,11 +109,14 @@ class Staged(types.Callable):
 
 @register_model(Staged)
 class _StagedModel(models.PrimitiveModel):
+    """Tells Numba to hold a `Staged` value as one LLVM value."""
+
     def __init__(self, manager: Any, staged: Staged) -> None:
         super().__init__(manager, staged, staged.ir_type)
 
 
 def _to_python(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
+    """Turn one of Numba's values into what an `@unrolled` function sees. Run-time numbers become scalar tiles."""
     if isinstance(kind, Staged):
         return kind.value_class.from_ir(value, kind.traits)
     if isinstance(kind, types.Literal):
@@ -120,6 +128,7 @@ def _to_python(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
 
 
 def _to_numba(builder: ir.IRBuilder, thing: Any) -> tuple[types.Type, ir.Value]:
+    """Turn a Python object into Numba's type and an LLVM value. What is no number or `Value` becomes a constant."""
     context = registry.cpu_target.target_context
     if thing is None:
         return types.none, context.get_dummy_value()
@@ -140,37 +149,51 @@ def _to_numba(builder: ir.IRBuilder, thing: Any) -> tuple[types.Type, ir.Value]:
     return Staged(type(staged), staged.traits, value.type), value
 
 
+class _Lowered(NamedTuple):
+    """A value as Numba holds it."""
+
+    kind: types.Type
+    value: ir.Value
+
+
 def _run(
     operation: Callable, builder: ir.IRBuilder, kinds: Sequence[types.Type], values: Sequence[ir.Value]
-) -> tuple[types.Type, ir.Value]:
+) -> _Lowered:
+    """Run a Python operation on Numba's values, so that it emits its instructions with `builder`."""
     compilation = _compilation.get()
     with emitting(compilation.emitter(builder)):
         args = [_to_python(builder, kind, value) for kind, value in zip(kinds, values, strict=True)]
-        return _to_numba(builder, operation(*args))
+        kind, value = _to_numba(builder, operation(*args))
+    return _Lowered(kind, value)
 
 
 def _result_type(operation: Callable, *kinds: types.Type) -> types.Type:
+    """Find the type of an operation's result, by running it in a function that is then thrown away."""
     known = _compilation.get().result_types
     if (operation, kinds) not in known:
         context = registry.cpu_target.target_context
         signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(kind) for kind in kinds])
-        function = ir.Function(ir.Module(), signature, "scratch")
-        known[operation, kinds], _ = _run(operation, ir.IRBuilder(function.append_basic_block()), kinds, function.args)
+        function = ir.Function(ir.Module(), signature, "throwaway")
+        builder = ir.IRBuilder(function.append_basic_block())
+        known[operation, kinds] = _run(operation, builder, kinds, function.args).kind
     return known[operation, kinds]
 
 
 def _lowering(operation: Callable) -> Callable:
-    return lambda context, builder, signature, values: _run(operation, builder, signature.args, values)[1]
+    """Wrap an operation in the signature with which Numba asks for its code."""
+    return lambda context, builder, signature, values: _run(operation, builder, signature.args, values).value
 
 
 @lower_builtin(Staged, Staged, types.VarArg(types.Any))
 def _lower_call(context: Any, builder: ir.IRBuilder, signature: templates.Signature, values: list) -> ir.Value:
     kinds = signature.args if signature.recvr is None else (signature.recvr, *signature.args)
-    return _run(operator.call, builder, kinds, values)[1]
+    return _run(operator.call, builder, kinds, values).value
 
 
 @templates.infer_getattr
 class _Attributes(templates.AttributeTemplate):
+    """Gives Numba the types of a `Staged` value's attributes."""
+
     key = Staged
 
     def generic_resolve(self, kind: Staged, name: str) -> types.Type | None:
@@ -180,7 +203,7 @@ class _Attributes(templates.AttributeTemplate):
 
 @lower_getattr_generic(Staged)
 def _lower_getattr(context: Any, builder: ir.IRBuilder, kind: Staged, value: ir.Value, name: str) -> ir.Value:
-    return _run(operator.attrgetter(name), builder, [kind], [value])[1]
+    return _run(operator.attrgetter(name), builder, [kind], [value]).value
 
 
 @lower_setattr_generic(Staged)
@@ -189,9 +212,12 @@ def _lower_setattr(context: Any, builder: ir.IRBuilder, signature: Any, values: 
 
 
 def _support_operator(operation: Callable, arity: int) -> None:
+    """Let `@native` functions apply an operator to `Value`s, by running the Python operator."""
+
     @templates.infer_global(operation)
     class Typing(templates.AbstractTemplate):
-        key, prefer_literal = operation, True
+        key = operation
+        prefer_literal = True
 
         def generic(self, args: Sequence[types.Type], kws: dict) -> templates.Signature | None:
             staged = any(isinstance(arg, Staged) for arg in args[:2])
@@ -204,12 +230,29 @@ def _support_operator(operation: Callable, arity: int) -> None:
         lower_builtin(operation, *pattern)(_lowering(operation))
 
 
-for _name in "add sub mul truediv iadd isub imul and_ or_ lt le gt ge getitem".split():  # noqa: SIM905
-    _support_operator(getattr(operator, _name), 2)
+_BINARY_OPERATORS = (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.truediv,
+    operator.iadd,
+    operator.isub,
+    operator.imul,
+    operator.and_,
+    operator.or_,
+    operator.lt,
+    operator.le,
+    operator.gt,
+    operator.ge,
+    operator.getitem,
+)
+for _operator in _BINARY_OPERATORS:
+    _support_operator(_operator, 2)
 _support_operator(operator.setitem, 3)
 _support_operator(operator.neg, 1)
 _support_operator(abs, 1)
 
+# These are the globals that a `@native` function may name, besides numbers.
 for _class in (CompileTime, Format):
     typeof_impl.register(_class)(lambda value, _: Staged(Constant, value, INT8))
 lower_constant(Staged)(lambda *_: INT8(0))
@@ -220,7 +263,8 @@ class _Collector(codegen.CPUCodeLibrary):
 
     def __init__(self, modules: list[binding.ModuleRef], inlining: str) -> None:
         super().__init__(registry.cpu_target.target_context.codegen(), "octavo")
-        self.modules, self.inlining = modules, inlining
+        self.modules = modules
+        self.inlining = inlining  # the LLVM attribute: "alwaysinline" or "noinline"
 
     def add_ir_module(self, module: ir.Module) -> None:
         for function in module.functions:
@@ -229,14 +273,14 @@ class _Collector(codegen.CPUCodeLibrary):
         self.modules.append(binding.parse_assembly(cgutils.normalize_ir_text(str(module))))
 
     def add_linking_library(self, library: codegen.CodeLibrary) -> None:
-        self.modules.append(library._get_module_for_linking())  # one of Numba's own, such as `min`
+        self.modules.append(library._get_module_for_linking())  # one of Numba's own functions, such as `min`
 
     def finalize(self) -> None:
         pass
 
 
 class Compilation:
-    """One kernel's functions, for one target."""
+    """The state of compiling one kernel for one target: the functions and the LLVM modules made so far."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -248,20 +292,26 @@ class Compilation:
         return Emitter(builder, self.target, lambda function, args: self._call(builder, function, args))
 
     def _call(self, builder: ir.IRBuilder, function: Native, args: Sequence[Any]) -> Any:
+        """Emit a call to a `@native` function, and return its result."""
         converted = [_to_numba(builder, arg) for arg in args]
         # Integers are run-time arguments: LLVM propagates constants more cheaply than Numba specialises on them.
         kinds = tuple(types.unliteral(kind) for kind, _ in converted)
         compiled = self._compile(function, kinds)
-        context, result = registry.cpu_target.target_context, compiled.signature.return_type
+        context = registry.cpu_target.target_context
+        result = compiled.signature.return_type
         _, value = context.call_internal_no_propagate(
             builder, compiled.fndesc, compiled.signature, [value for _, value in converted]
         )
         return None if result == types.none else _to_python(builder, types.unliteral(result), value)
 
     def _compile(self, function: Native, kinds: tuple[types.Type, ...]) -> compiler.CompileResult:
+        """Compile a `@native` function, once for each set of argument types."""
         if (function, kinds) not in self.functions:
             flags = compiler.Flags()
-            flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+            flags.no_compile = True
+            flags.no_cpython_wrapper = True
+            flags.no_cfunc_wrapper = True
+            flags.no_rewrites = True
             flags.error_model = "numpy"  # kernels cannot raise
             library = _Collector(self.modules, "alwaysinline" if function.inline else "noinline")
             cpu = registry.cpu_target
@@ -273,7 +323,7 @@ class Compilation:
 
 @global_compiler_lock
 def compile_kernel(function: Native, constants: Sequence[Hashable], target: Target) -> binding.ModuleRef:
-    """Optimised IR for `int64 entry(void *arguments, int64 item, void *scratch)`.
+    """Return the optimised IR of `int64 entry(void *arguments, int64 item, void *scratch)`.
 
     The entry calls `function(arguments, item, scratch, *constants)`; the first parameter's annotation
     names the arguments' record. It returns the function's result, or 0 if there is none.
@@ -291,6 +341,6 @@ def compile_kernel(function: Native, constants: Sequence[Hashable], target: Targ
     finally:
         _compilation.reset(token)
     builder.ret(INT64(0) if status is None else status.to_ir())
-    libraries = {id(library): library for library in compilation.modules}.values()
-    # Callers first: the linker drops those of Numba's functions that nothing refers to yet.
+    libraries = {id(library): library for library in compilation.modules}.values()  # each only once
+    # Callers are linked first, as the linker drops those of Numba's functions that nothing refers to yet.
     return llvm.optimise([binding.parse_assembly(str(module)), *reversed(libraries)], target)

@@ -17,11 +17,14 @@ def _unchanged(values: Tile) -> Tile:
 
 @dataclass(frozen=True)
 class Codec:
-    stored: ir.Type
-    number: ir.Type
+    """The conversions that a `View` of one format applies when it loads and stores."""
+
+    stored: ir.Type  # the type of an element in memory
+    number: ir.Type  # its type in registers
     decode: Callable[[Tile], Tile] = _unchanged
     encode: Callable[[Tile], Tile] = _unchanged
-    # For an interleaved format: from 32-bit words that each hold one column's neighbours, the nth of them.
+    # Only for a format whose panels are interleaved. Each 32-bit word then holds several neighbours along the summed
+    # axis, and this decodes the nth of them.
     decode_nth: Callable[[Tile, int], Tile] | None = None
 
 
@@ -30,10 +33,12 @@ def _decode_bf16(stored: Tile) -> Tile:
 
 
 def _decode_nth_bf16(words: Tile, nth: int) -> Tile:
-    return (words & -0x10000 if nth else words << 16).reinterpret(FLOAT)
+    in_upper_half = words & -0x10000 if nth else words << 16  # a bf16 is the upper half of an fp32
+    return in_upper_half.reinterpret(FLOAT)
 
 
 def _encode_bf16(values: Tile) -> Tile:
+    """Round to the nearest even. A NaN needs a case of its own, as rounding could turn it into an infinity."""
     bits = values.reinterpret(INT32)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return where(values.is_nan(), 0x7FC0, nearest_even).astype(INT16)
@@ -44,9 +49,13 @@ def _decode_f16(stored: Tile) -> Tile:
         return stored.reinterpret(ir.HalfType()).astype(FLOAT)
     bits = stored.zero_extended(INT32)
     magnitude = bits & 0x7FFF
+    # The exponent's bias grows by 112, except that the exponent of infinities and NaNs grows by 224, to stay all ones.
+    # `magnitude & 0` only makes the constant a tile of integers.
     normal = (magnitude << 13) + where(magnitude >= 0x7C00, (magnitude & 0) + (224 << 23), 112 << 23)
     subnormal = (magnitude.astype(FLOAT) * 2.0**-24).reinterpret(INT32)
-    return (where(magnitude < 0x400, subnormal, normal) | ((bits >> 15) << 31)).reinterpret(FLOAT)
+    unsigned = where(magnitude < 0x400, subnormal, normal)
+    sign = (bits >> 15) << 31
+    return (unsigned | sign).reinterpret(FLOAT)
 
 
 def _encode_f16(values: Tile) -> Tile:
@@ -54,12 +63,14 @@ def _encode_f16(values: Tile) -> Tile:
         return values.astype(ir.HalfType()).reinterpret(INT16)
     magnitude = abs(values)
     bits = magnitude.reinterpret(INT32)
+    # Lower the exponent's bias by 112, and round away 13 bits of the mantissa, to the nearest even.
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
     # Floats near a half are spaced as f16's subnormals are, so the addition does the rounding.
     subnormal = (magnitude + 0.5).reinterpret(INT32) & 0xFFF
     finite = where(magnitude < 2.0**-14, subnormal, normal)
     code = where(values.is_nan(), 0x7E00, where(magnitude >= 65520.0, 0x7C00, finite))
-    return (code | ((values.reinterpret(INT32) >> 31) << 15)).astype(INT16)
+    sign = (values.reinterpret(INT32) >> 31) << 15
+    return (code | sign).astype(INT16)
 
 
 CODECS: dict[Format, Codec] = {

@@ -1,7 +1,11 @@
-"""Dots: the multiply-and-add step of the tile product, for each kind of instruction.
+"""Dots: the multiply-and-add step of the floating-point GEMM microkernel, for each kind of instruction.
 
-A panel is the product's stored operand. Row `k // interleave` of it holds, column after column,
+The microkernel computes `lhs @ panel`. The *lhs* is a few rows of activations, queries or softmax weights. The *panel*
+is the stored operand: weights, keys or values. A packed panel's row `k // interleave` holds, column after column,
 `interleave` neighbours along the summed axis, so that one 32-bit lane feeds a dot instruction.
+
+There are two forms. In the *broadcast form* each lane accumulates one output column. In the form *along the lanes*,
+several lanes accumulate parts of one column's sum, which suits a panel whose summed axis is contiguous.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,94 +22,112 @@ from octavo.cpu.simd.tile import Tile, fma
 from octavo.cpu.simd.view import View
 from octavo.formats import BF16, F32, I32, Format
 
+Loader = Callable[[int], Tile]  # emits the load of one vector of an operand, given its number
+
 
 @dataclass(frozen=True)
 class Dot:
     """Fused multiply-add in fp32. It serves every format on every target, and rounds neither operand."""
 
-    left: Format = F32  # the format of the operand that is broadcast
-    depth: int = 1  # products that one instruction adds into each lane
+    left: Format = F32  # the format in which the lhs must be stored
+    depth: int = 1  # how many products one instruction adds into each lane
 
     def store_left(self, destination: View, tile: Tile) -> None:
+        """Store fp32 numbers as part of an lhs."""
         destination.store(tile)
 
-    def load_left(self, left: View) -> Tile:
-        return left[0]
+    def load_left(self, lhs: View) -> Tile:
+        """Load `depth` elements of the lhs as one scalar, to be broadcast."""
+        return lhs[0]
 
     def decode(self, stored: ir.Value, element: Format) -> Tile:
-        """The right operand, from one vector's worth of stored elements."""
+        """Turn one vector's worth of a panel's stored elements into the instruction's operand."""
         return CODECS[element].decode(Tile([stored]))
 
-    def right_loader(self, panel: View | RowPanel, k: int) -> Callable[[int], Tile]:
-        """What loads each vector of the panel's columns, at position `k` of the summed axis."""
-        lanes, element = target().lanes, panel.format
+    def right_loader(self, panel: View | RowPanel, k: int) -> Loader:
+        """Return a function that loads the nth vector of the panel's columns, at position `k` of the summed axis."""
+        lanes = target().lanes
+        element = panel.format
         if isinstance(panel, RowPanel):
             rows = [panel.row(k + number) for number in range(self.depth)]
             return lambda n: self.decode(load_interleaved([row.after(n * lanes) for row in rows], lanes), element)
-        row, decode_nth = panel.row(k // element.interleave), CODECS[element].decode_nth
-        if self.depth > 1:
+        row = panel.row(k // element.interleave)
+        if self.depth > 1:  # the instruction takes the interleaved elements as they are
             return lambda n: row.cast(I32).after(n * lanes).load(lanes)
-        if decode_nth:
+        if decode_nth := CODECS[element].decode_nth:
             return lambda n: decode_nth(row.cast(I32).after(n * lanes).load(lanes), k % element.interleave)
         return lambda n: row.after(n * lanes).load(lanes)
 
-    def multiply_add(self, left: Tile, right: Tile, sums: Tile) -> Tile:
-        return fma(left, right, sums)
+    def multiply_add(self, lhs: Tile, rhs: Tile, sums: Tile) -> Tile:
+        """Emit the instruction, for one vector of accumulators."""
+        return fma(lhs, rhs, sums)
 
-    def add_outer(self, sums: Tile, left: View, panel: View | RowPanel, k: int) -> Tile:
-        """The broadcast form: `sums[r, c] + left[r, k] * panel[k, c]`, over `depth` values of `k`."""
-        return self._add_products(sums, lambda row: self.load_left(left.at(row, k)), self.right_loader(panel, k))
+    def add_outer(self, sums: Tile, lhs: View, panel: View | RowPanel, k: int) -> Tile:
+        """One step of the broadcast form: `sums[r, c] + lhs[r, k] * panel[k, c]`, over `depth` values of `k`."""
+        return self._add_products(sums, lambda row: self.load_left(lhs.at(row, k)), self.right_loader(panel, k))
 
     def column_lanes(self, element: Format) -> int:
-        """How many lanes a column takes in the form along the lanes."""
+        """How many lanes one column takes in the form along the lanes."""
         return min(PIECE_BYTES // element.bytes // self.depth, target().lanes)
 
-    def add_along(self, sums: Tile, left: View, pieces: Sequence[View]) -> Tile:
-        """The form along the lanes: each column's piece of the summed axis, times that piece of each left row."""
+    def add_along(self, sums: Tile, lhs: View, pieces: Sequence[View]) -> Tile:
+        """One step of the form along the lanes.
+
+        `pieces` has, for each column, a short contiguous piece of the summed axis. Each is multiplied by the same
+        piece of every row of `lhs`.
+        """
         element = pieces[0].format
         lanes = self.column_lanes(element)
-        stored, shared = ir.VectorType(CODECS[element].stored, lanes * self.depth), target().lanes // lanes
-        words = ir.VectorType(FLOAT if self.left is F32 else INT32, lanes)
+        columns_per_vector = target().lanes // lanes
+        panel_piece = ir.VectorType(CODECS[element].stored, lanes * self.depth)
+        lhs_piece = ir.VectorType(FLOAT if self.left is F32 else INT32, lanes)
 
-        def load_left(row: int) -> Tile:
-            return Tile([concatenate([left.row(row).read(words)] * shared)])
+        def load_lhs(row: int) -> Tile:
+            return Tile([concatenate([lhs.row(row).read(lhs_piece)] * columns_per_vector)])
 
-        def load_right(vector: int) -> Tile:
-            joined = concatenate([piece.read(stored) for piece in pieces[vector * shared : (vector + 1) * shared]])
-            return self.decode(joined, element)
+        def load_rhs(vector: int) -> Tile:
+            columns = pieces[vector * columns_per_vector : (vector + 1) * columns_per_vector]
+            return self.decode(concatenate([piece.read(panel_piece) for piece in columns]), element)
 
-        return self._add_products(sums, load_left, load_right)
+        return self._add_products(sums, load_lhs, load_rhs)
 
-    def _add_products(self, sums: Tile, load_left: Callable[[int], Tile], load_right: Callable[[int], Tile]) -> Tile:
-        rows, vectors = range(sums.rows), range(len(sums.parts) // sums.rows)
-        cells = [(row, vector) for row in rows for vector in vectors]
-        if len(rows) < len(vectors):
-            cells.sort(key=lambda cell: cell[1])  # keep the shorter side in registers, and stream the longer
-        lefts, rights, parts = cache(load_left), cache(load_right), sums.vectors()
-        for row, vector in cells:
-            at, right = row * len(vectors) + vector, rights(vector)
-            parts[at] = self.multiply_add(lefts(row), right, parts[at])
-            hold(*parts[at].parts, *right.parts)
-        return Tile([part for tile in parts for part in tile.parts], sums.rows)
+    def _add_products(self, sums: Tile, load_lhs: Loader, load_rhs: Loader) -> Tile:
+        """Add `load_lhs(row) * load_rhs(vector)` to each accumulator, loading each operand once."""
+        rows = sums.rows
+        row_vectors = len(sums.parts) // rows
+        # The operand with fewer vectors stays in registers while the other streams past it.
+        if rows < row_vectors:
+            order = [(row, vector) for vector in range(row_vectors) for row in range(rows)]
+        else:
+            order = [(row, vector) for row in range(rows) for vector in range(row_vectors)]
+        lhs_of = cache(load_lhs)
+        rhs_of = cache(load_rhs)
+        accumulators = sums.vectors()
+        for row, vector in order:
+            at = row * row_vectors + vector
+            rhs = rhs_of(vector)
+            accumulators[at] = self.multiply_add(lhs_of(row), rhs, accumulators[at])
+            hold(*accumulators[at].parts, *rhs.parts)
+        return Tile([part for accumulator in accumulators for part in accumulator.parts], rows)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairDot(Dot):
-    """Two bf16 products a lane, summed in fp32. The left operand is rounded to bf16."""
+    """Two bf16 products in each lane, summed in fp32, as by AVX-512's `vdpbf16ps`. The lhs is rounded to bf16."""
 
-    instruction: Callable[[Tile, Tile, Tile], Tile]
-    narrow: Callable[[ir.Value], ir.Value]  # rounds a vector of floats to bf16
+    instruction: Callable[[Tile, Tile, Tile], Tile]  # takes the arguments of `multiply_add`
+    to_bf16: Callable[[ir.Value], ir.Value]  # rounds a vector of floats
     left: Format = BF16
     depth: int = 2
 
     def store_left(self, destination: View, tile: Tile) -> None:
-        destination.store_encoded(tile.map(self.narrow))
+        destination.store_encoded(tile.map(self.to_bf16))
 
-    def load_left(self, left: View) -> Tile:
-        return left.cast(I32)[0]
+    def load_left(self, lhs: View) -> Tile:
+        return lhs.cast(I32)[0]
 
     def decode(self, stored: ir.Value, element: Format) -> Tile:
         return Tile([builder().bitcast(stored, ir.VectorType(INT32, stored.type.count // 2))])
 
-    def multiply_add(self, left: Tile, right: Tile, sums: Tile) -> Tile:
-        return self.instruction(left, right, sums)
+    def multiply_add(self, lhs: Tile, rhs: Tile, sums: Tile) -> Tile:
+        return self.instruction(lhs, rhs, sums)

@@ -13,28 +13,41 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-BIT, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-FLOAT, POINTER, VOID = ir.FloatType(), INT8.as_pointer(), ir.VoidType()
+BIT = ir.IntType(1)
+INT8 = ir.IntType(8)
+INT16 = ir.IntType(16)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
+FLOAT = ir.FloatType()
+POINTER = INT8.as_pointer()
+VOID = ir.VoidType()
 
 
 class Value:
-    """Something that exists when the kernel runs, as it is seen while code is generated."""
+    """The base of what exists when a kernel runs, such as a tile or a view, as Python sees it during code generation.
+
+    To cross a `@native` function, a value is split into one LLVM value and its `traits`, and is rebuilt from those.
+    """
 
     @property
     def traits(self) -> Hashable:
-        """What is known of it at compile time, beyond its class."""
+        """What is known of the value at compile time, beyond its class. Numba specialises functions on this."""
         return None
 
     def to_ir(self) -> ir.Value:
+        """Pack everything that is known only at run time into one LLVM value."""
         raise NotImplementedError
 
     @classmethod
     def from_ir(cls, value: ir.Value, traits: Any) -> Self:
+        """Rebuild a value from the results of `to_ir` and `traits`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Emitter:
+    """Where instructions are being emitted, for which target, and how to emit a call to a `@native` function."""
+
     builder: ir.IRBuilder
     target: "Target"
     call_native: Callable[["Native", Sequence[Any]], Any]
@@ -45,6 +58,7 @@ _emitter: ContextVar[Emitter] = ContextVar("emitter")
 
 @contextmanager
 def emitting(emitter: Emitter) -> Iterator[None]:
+    """Make `emitter` the current one for the block."""
     token = _emitter.set(emitter)
     try:
         yield
@@ -53,20 +67,24 @@ def emitting(emitter: Emitter) -> Iterator[None]:
 
 
 def builder() -> ir.IRBuilder:
+    """The builder that instructions go to now."""
     return _emitter.get().builder
 
 
 def target() -> "Target":
+    """The target that code is being generated for, which need not be this machine's."""
     return _emitter.get().target
 
 
 def intrinsic(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emit a call to an LLVM intrinsic, declaring it if the module has not used it yet."""
     module = builder().module
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder().call(module.globals.get(name) or ir.Function(module, signature, name), args)
 
 
 def aggregate(container: ir.Type, members: Sequence[ir.Value]) -> ir.Value:
+    """Build an LLVM array or struct of the type `container` from its members."""
     value = ir.Constant(container, ir.Undefined)
     for index, member in enumerate(members):
         value = builder().insert_value(value, member, index)
@@ -74,13 +92,14 @@ def aggregate(container: ir.Type, members: Sequence[ir.Value]) -> ir.Value:
 
 
 def hold(*vectors: ir.Value) -> None:
-    """Have these in registers of their own here, before any later load starts. Emits no instruction.
+    """Force these vectors into registers here, before any later load starts. This emits no instruction.
 
-    Left to itself LLVM hoists loads and moves sums about, and a tile that fills the registers then spills.
+    Left to itself LLVM hoists loads and moves accumulators about, and a tile that fills the registers then spills.
     """
     if letter := target().register_class:
         signature = ir.FunctionType(VOID, [vector.type for vector in vectors])
-        builder().asm(signature, "", f"{letter}," * len(vectors) + "~{memory}", vectors, side_effect=True)
+        constraints = f"{letter}," * len(vectors) + "~{memory}"
+        builder().asm(signature, "", constraints, vectors, side_effect=True)
 
 
 class CompileTime:
@@ -89,6 +108,8 @@ class CompileTime:
 
 @dataclass(frozen=True)
 class Native(CompileTime):
+    """A function that Numba compiles. Calling it emits a call to the compiled code."""
+
     function: Callable[..., Any]
     inline: bool
 
@@ -98,6 +119,8 @@ class Native(CompileTime):
 
 @dataclass(frozen=True)
 class Unrolled(CompileTime):
+    """A function that runs as Python during code generation, even when a `@native` function calls it."""
+
     function: Callable[..., Any]
 
     def __call__(self, *args: Any) -> Any:
@@ -110,7 +133,7 @@ def native(function: Function) -> Function:
 
 
 def outlined(function: Function) -> Function:
-    """Like `native`, but its callers share one copy. For large functions, which would slow compilation."""
+    """Like `native`, but its callers share one copy. Inlining a large function would slow compilation."""
     return cast(Function, Native(function, inline=False))
 
 
@@ -121,7 +144,10 @@ def unrolled(function: Function) -> Function:
 
 @unrolled
 def switch(index: Any, options: Sequence[Any], function: Callable[..., Any], *args: Any) -> None:
-    """Call `function(options[index], *args)`, which turns a run-time choice into a compile-time constant."""
+    """Call `function(options[index], *args)`, which turns a run-time choice into a compile-time constant.
+
+    The function is emitted once for each option. An index that is out of range calls nothing.
+    """
     done = builder().append_basic_block()
     branch = builder().switch(INT64(index) if isinstance(index, int) else index.to_ir(), done)
     for number, option in enumerate(options):

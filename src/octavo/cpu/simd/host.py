@@ -13,11 +13,17 @@ TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512_BASE, AVX2, NEON_DOT, NEON, GENERIC)
 
 @cache
 def runnable_targets() -> tuple[Target, ...]:
+    """The targets that this CPU can run, the fastest first."""
     with deferred.firmly():
         from octavo.cpu.simd import llvm
 
-    architecture, features = llvm.host_architecture(), llvm.host_features()
-    return tuple(t for t in TARGETS if t.architecture in ("", architecture) and features.issuperset(t.features))
+    architecture = llvm.host_architecture()
+    features = llvm.host_features()
+    return tuple(
+        target
+        for target in TARGETS
+        if target.architecture in ("", architecture) and features.issuperset(target.features)
+    )
 
 
 @cache
@@ -25,7 +31,8 @@ def active_target() -> Target:
     """The fastest target that runs here, among those that `OCTAVO_TARGET` allows."""
     wanted = os.environ.get("OCTAVO_TARGET", "").strip().lower()
     for target in runnable_targets():
-        if wanted in ("", target.name, target.name.partition("-")[0]):
+        family, _, _ = target.name.partition("-")  # so "avx512" allows every AVX-512 target
+        if wanted in ("", target.name, family):
             return target
     names = ", ".join(target.name for target in runnable_targets())
     raise ValueError(f"OCTAVO_TARGET is {wanted!r}, but this CPU runs only these targets: {names}")

@@ -1,4 +1,7 @@
-"""LLVM: from IR to machine code, and from machine code to an address. Slow to import, so imported on first use."""
+"""LLVM: from IR to machine code, and from machine code to an address.
+
+LLVM is slow to import, so this module is imported on first use.
+"""
 
 import ctypes
 import itertools
@@ -10,7 +13,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 from octavo.cpu.simd.target import Target
 
-ENTRY = "octavo_kernel"
+ENTRY = "octavo_kernel"  # the one symbol that a kernel's object code exports
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -22,6 +25,7 @@ def host_architecture() -> str:
 
 
 def host_features() -> set[str]:
+    """The extensions that this CPU has, by LLVM's names."""
     # LLVM does not look for Arm's dot instructions, but NumPy does.
     features = {**binding.get_host_cpu_features(), "dotprod": __cpu_features__.get("ASIMDDP")}
     return {name for name, present in features.items() if present}
@@ -32,6 +36,7 @@ def host_cpu() -> str:
 
 
 def triple(target: Target) -> str:
+    """LLVM's triple for the target: this process's own, unless the target is of another architecture."""
     foreign = target.architecture not in ("", host_architecture())
     return f"{target.architecture}-unknown-linux-gnu" if foreign else binding.get_process_triple()
 
@@ -44,18 +49,22 @@ def _machine(target: Target) -> binding.TargetMachine:
 
 
 def optimise(modules: Sequence[binding.ModuleRef], target: Target) -> binding.ModuleRef:
-    """Link `modules` into the first of them, keeping only what `ENTRY` needs."""
-    module, machine = modules[0], _machine(target)
-    for other in modules[1:]:
+    """Link `modules` into the first of them and optimise that, keeping only what `ENTRY` needs."""
+    module, *others = modules
+    machine = _machine(target)
+    for other in others:
         module.link_in(other, preserve=True)
-    module.triple, module.data_layout = triple(target), str(machine.target_data)
+    module.triple = triple(target)
+    module.data_layout = str(machine.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != ENTRY:
             symbol.linkage = "internal"
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=2)
     # Kernels vectorise and unroll for themselves; LLVM's attempts only cost compile time.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    options.loop_vectorization = False
+    options.slp_vectorization = False
+    options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module
@@ -76,7 +85,7 @@ def _linker() -> binding.LLJIT:
 
 
 def _never_freed(owner: object) -> binding.LLJIT:
-    # Pool threads may still be inside this code while the interpreter shuts down.
+    """Leak `owner`, as pool threads may still be running its code while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     return owner
 

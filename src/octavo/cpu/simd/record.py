@@ -1,8 +1,8 @@
-"""Records: structs that Python packs and kernels read, declared once."""
+"""Records: C-like structs that Python packs and kernels read and write, declared once for both."""
 
 import struct
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 from llvmlite import ir
 
@@ -12,7 +12,7 @@ from octavo.formats import F32, I64, U8
 
 
 def _packer(record: str, fields: list[str], layout: struct.Struct) -> Callable[..., bytes]:
-    """A function with a parameter for each field, so that Python itself refuses a missing or an unknown one.
+    """Make a record's `pack`, with a parameter for each field, so that Python refuses a missing or an unknown one.
 
     It is generated from source, as a dataclass's `__init__` is, since a loop over keywords would slow every small call.
     """
@@ -23,40 +23,67 @@ def _packer(record: str, fields: list[str], layout: struct.Struct) -> Callable[.
 
 
 class RecordClass(CompileTime, type):
-    """Lets kernels name a record's class, as in `Item.at(memory)`."""
+    """The metaclass of records. It lets `@native` functions name a record's class, as in `Item.at(memory)`."""
 
     size: int
 
 
-class Record(Value, metaclass=RecordClass):
-    """Subclass it and annotate the fields: `int`, `float`, a view such as `Floats`, or another record.
+class _Field(NamedTuple):
+    offset: int  # in bytes
+    kind: Any  # `int`, `float`, a record's class, or the format of a view
 
-    `Annotated[Item, 4]` is room for four records. Python packs a view as its address, and records as their bytes.
+
+def _parse_annotation(annotation: Any) -> tuple[Any, str]:
+    """Return a field's kind, and its code for `struct`. Every number and address takes eight bytes."""
+    if annotation is float:
+        return float, "f4x"
+    if isinstance(annotation, RecordClass):
+        return annotation, f"{annotation.size}s"
+    if not get_args(annotation):
+        return annotation, "q"
+    base, detail = get_args(annotation)
+    if base is View:
+        return detail, "q"
+    if isinstance(base, RecordClass):
+        return base, f"{base.size * detail}s"
+    raise TypeError(f"a record's field cannot be {annotation}")
+
+
+class Record(Value, metaclass=RecordClass):
+    """Subclass this and annotate the fields: `int` (int64), `float` (fp32), a view such as `Floats`, or another record.
+
+    `Annotated[Item, 4]` is an array of four records, which a kernel indexes as `record.items[n]`.
+
+    In Python, `pack(field=value, ...)` gives a record's bytes. It takes an address for a view, and packed bytes for a
+    record or an array of them, which it pads with zeros. In a kernel, an instance is a pointer to those bytes: reading
+    an attribute emits a load, and assigning one emits a store. A view's stride is not stored.
     """
 
-    size: ClassVar[int]
+    size: ClassVar[int]  # in bytes
     pack: ClassVar[Callable[..., bytes]]  # takes every field by keyword
-    _fields: ClassVar[dict[str, tuple[int, Any]]]
+    _fields: ClassVar[dict[str, _Field]]
     memory: View
 
     def __init_subclass__(cls) -> None:
-        cls._fields, layout = {}, "="
+        cls._fields = {}
+        layout = "="
         for name, annotation in cls.__annotations__.items():
-            kind, detail = get_args(annotation) or (annotation, 1)  # a view's format, or a count of records
-            cls._fields[name] = struct.calcsize(layout), detail if kind is View else kind
-            layout += f"{kind.size * detail}s" if isinstance(kind, RecordClass) else "f4x" if kind is float else "q"
+            kind, code = _parse_annotation(annotation)
+            cls._fields[name] = _Field(offset=struct.calcsize(layout), kind=kind)
+            layout += code
         cls.size = struct.calcsize(layout)
         cls.pack = staticmethod(_packer(cls.__name__, list(cls._fields), struct.Struct(layout)))
 
     @classmethod
     def words(cls, *names: str) -> list[int]:
-        """Where these fields lie, for Python that sees records as rows of 64-bit integers."""
-        return [cls._fields[name][0] // I64.bytes for name in names]
+        """The offsets of these fields in 64-bit words, for Python that sees records as rows of an int64 array."""
+        return [cls._fields[name].offset // I64.bytes for name in names]
 
     @classmethod
     def at(cls, memory: View) -> Self:
+        """The record that starts at `memory`."""
         record = cls()
-        vars(record)["memory"] = memory.cast(U8)
+        vars(record)["memory"] = memory.cast(U8)  # `__setattr__` would take it for a field
         return record
 
     def to_ir(self) -> ir.Value:
@@ -67,17 +94,18 @@ class Record(Value, metaclass=RecordClass):
         return cls.at(View(U8, value))
 
     def __getitem__(self, position: Any) -> Self:
-        """The record that lies `position` records after this one."""
+        """The record that lies `position` records after this one, in an array of them."""
         return self.at(self.memory.after(position * self.size))
 
     def field(self, name: str) -> View:
-        offset, kind = self._fields[name]
-        return self.memory.after(offset).cast(F32 if kind is float else I64)
+        """A view of one field's own memory."""
+        field = self._fields[name]
+        return self.memory.after(field.offset).cast(F32 if field.kind is float else I64)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._fields:
             raise AttributeError(f"{type(self).__name__} has no field {name!r}")
-        kind = self._fields[name][1]
+        kind = self._fields[name].kind
         if kind in (int, float):
             return self.field(name)[0]
         if isinstance(kind, RecordClass):

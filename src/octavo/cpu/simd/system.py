@@ -22,22 +22,25 @@ def atomic_load(word: View) -> Any:
 
 @unrolled
 def atomic_swap(word: View, value: int) -> Any:
+    """Store `value`, and return the word's earlier value."""
     return Tile([builder().atomic_rmw("xchg", _word(word), index(value), _ORDER)])
 
 
 @unrolled
 def atomic_add(word: View, amount: int) -> Any:
-    """Returns the value from before the addition."""
+    """Add `amount`, and return the word's earlier value."""
     return Tile([builder().atomic_rmw("add", _word(word), index(amount), _ORDER)])
 
 
 @unrolled
 def compare_and_swap(word: View, expected: int, value: int) -> Any:
+    """Store `value` if the word equals `expected`, and return whether it did."""
     return Tile([builder().extract_value(builder().cmpxchg(_word(word), index(expected), index(value), _ORDER), 1)])
 
 
 @unrolled
 def pause() -> None:
+    """Tell the core that this thread is spinning."""
     target().pause()
 
 

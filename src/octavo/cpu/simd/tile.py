@@ -1,4 +1,4 @@
-"""Tiles: rows of numbers held in vector registers. Their operations unroll when code is generated."""
+"""Tiles: rows of numbers held in vector registers. An operation on a tile emits one instruction for each vector."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,21 +11,26 @@ from octavo.cpu.simd.emit import BIT, FLOAT, INT32, INT64, Value, aggregate, bui
 
 GRANULE = 16  # a tile's columns are a multiple of this, which every target's lanes divide
 
+Combine = Callable[["Tile", "Tile"], "Tile"]  # an elementwise operation, such as `maximum`
+
 
 def element_of(kind: ir.Type) -> ir.Type:
+    """The type of a vector's elements, or a scalar's own type."""
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
 def shaped_like(kind: ir.Type, element: ir.Type) -> ir.Type:
+    """The type with as many lanes as `kind`, and these elements."""
     return ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
 
 
 def shuffle(first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    """Pick `lanes` from the concatenation of two vectors."""
     return builder().shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes)))
 
 
 def coerce(number: Any, kind: ir.Type) -> ir.Value:
-    """A Python number or a scalar, converted to `kind` and repeated in each of its lanes."""
+    """Convert a Python number or a scalar to `kind`, repeating it in each lane if that is a vector's type."""
     element = element_of(kind)
     if not isinstance(number, Tile):
         constant = ir.Constant(element, float(number) if element == FLOAT else number)
@@ -37,7 +42,9 @@ def coerce(number: Any, kind: ir.Type) -> ir.Value:
     return shuffle(vector, vector, [0] * kind.count)
 
 
-def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[[Any, Any], "Tile"]:
+def _arithmetic(on_floats: str = "", on_integers: str = "", reflected: bool = False) -> Callable[[Any, Any], "Tile"]:
+    """Make one of `Tile`'s operators from the names of the IR builder's methods."""
+
     def emit(x: ir.Value, y: ir.Value) -> ir.Value:
         return getattr(builder(), on_floats if element_of(x.type) == FLOAT else on_integers)(x, y)
 
@@ -45,17 +52,26 @@ def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Ca
 
 
 def _comparison(sign: str) -> Callable[[Any, Any], "Tile"]:
+    """Make one of `Tile`'s comparisons. Integers are signed, and any comparison with a NaN is false."""
+
     def emit(x: ir.Value, y: ir.Value) -> ir.Value:
-        return (builder().fcmp_ordered if element_of(x.type) == FLOAT else builder().icmp_signed)(sign, x, y)
+        if element_of(x.type) == FLOAT:
+            return builder().fcmp_ordered(sign, x, y)
+        return builder().icmp_signed(sign, x, y)
 
     return lambda x, y: lanewise(emit, x, y)
 
 
 class Tile(Value):
-    """Floats, integers or truth values: `rows` rows of vectors, or one scalar, which broadcasts."""
+    """Floats, integers or truth values in registers: either `rows` rows of vectors, or one scalar, which broadcasts.
+
+    An `@unrolled` function gets a `@native` caller's run-time numbers as scalar tiles. A tile never changes; its
+    operations return new ones.
+    """
 
     def __init__(self, parts: Sequence[ir.Value], rows: int = 1) -> None:
-        self.parts, self.rows = list(parts), rows
+        self.parts = list(parts)  # LLVM values of one type, row after row
+        self.rows = rows
 
     @property
     def traits(self) -> int:
@@ -70,6 +86,7 @@ class Tile(Value):
 
     @property
     def kind(self) -> ir.Type:
+        """The LLVM type of each part."""
         return self.parts[0].type
 
     @property
@@ -85,14 +102,17 @@ class Tile(Value):
         return Tile(self.parts[index * count : (index + 1) * count])
 
     def vectors(self) -> list["Tile"]:
+        """Each vector as a tile of its own, row after row."""
         return [Tile([part]) for part in self.parts]
 
     def map(self, emit: Callable[[ir.Value], ir.Value]) -> "Tile":
+        """Apply a function of LLVM values to each part."""
         return Tile([emit(part) for part in self.parts], self.rows)
 
     def astype(self, element: ir.Type) -> "Tile":
-        """Convert the values. Integers are taken as signed."""
-        source, kind = element_of(self.kind), shaped_like(self.kind, element)
+        """Convert the values to another type. Integers are taken as signed, and floats cannot become integers."""
+        source = element_of(self.kind)
+        kind = shaped_like(self.kind, element)
         if source == element:
             return self
         if isinstance(element, ir.IntType):
@@ -104,21 +124,35 @@ class Tile(Value):
         return self.map(lambda part: convert(part, kind))
 
     def zero_extended(self, element: ir.Type) -> "Tile":
+        """Widen integers, taking them as unsigned."""
         return self.map(lambda part: builder().zext(part, shaped_like(self.kind, element)))
 
     def reinterpret(self, element: ir.Type) -> "Tile":
+        """See the same bits as another type of the same width."""
         return self.map(lambda part: builder().bitcast(part, shaped_like(self.kind, element)))
 
-    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", reflected=True)
-    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
-    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
-    __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")  # of indices, which are never negative
-    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __add__ = _arithmetic(on_floats="fadd", on_integers="add")
+    __radd__ = _arithmetic(on_floats="fadd", on_integers="add", reflected=True)
+    __sub__ = _arithmetic(on_floats="fsub", on_integers="sub")
+    __rsub__ = _arithmetic(on_floats="fsub", on_integers="sub", reflected=True)
+    __mul__ = _arithmetic(on_floats="fmul", on_integers="mul")
+    __rmul__ = _arithmetic(on_floats="fmul", on_integers="mul", reflected=True)
+    __truediv__ = _arithmetic(on_floats="fdiv")
+    __rtruediv__ = _arithmetic(on_floats="fdiv", reflected=True)
+    __floordiv__ = _arithmetic(on_integers="udiv")  # unsigned, as these two are for indices, which are never negative
+    __mod__ = _arithmetic(on_integers="urem")
+    __and__ = _arithmetic(on_integers="and_")
+    __or__ = _arithmetic(on_integers="or_")
+    __xor__ = _arithmetic(on_integers="xor")
+    __lshift__ = _arithmetic(on_integers="shl")
+    __rshift__ = _arithmetic(on_integers="lshr")  # unlike Python's, it shifts in zeros
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
 
     def equals(self, other: Any) -> "Tile":
+        """Compare elementwise. `==` compares the Python objects, and emits nothing."""
         return _comparison("==")(self, other)
 
     def __neg__(self) -> "Tile":
@@ -131,23 +165,26 @@ class Tile(Value):
         return self.astype(FLOAT)
 
     def to_offsets(self) -> "Tile":
+        """Widen integers to int64, so that they can be added to addresses."""
         return self.astype(INT64)
 
     def is_nan(self) -> "Tile":
         return self.map(lambda part: builder().fcmp_unordered("uno", part, part))
 
-    def fold(self, combine: Callable[["Tile", "Tile"], "Tile"]) -> "Tile":
+    def fold(self, combine: Combine) -> "Tile":
         """Combine neighbouring vectors, pair by pair, until one is left."""
         vectors = self.vectors()
         while len(vectors) > 1:
             vectors = [reduce(combine, vectors[at : at + 2]) for at in range(0, len(vectors), 2)]
         return vectors[0]
 
-    def reduce(self, combine: Callable[["Tile", "Tile"], "Tile"]) -> Any:
+    def reduce(self, combine: Combine) -> Any:
         """Combine every element into one scalar, in a fixed order."""
         [vector] = self.fold(combine).parts
-        while (half := vector.type.count // 2) > 0:
-            low, high = (Tile([shuffle(vector, vector, range(at, at + half))]) for at in (0, half))
+        while vector.type.count > 1:
+            half = vector.type.count // 2
+            low = Tile([shuffle(vector, vector, range(half))])
+            high = Tile([shuffle(vector, vector, range(half, 2 * half))])
             [vector] = combine(low, high).parts
         return Tile([builder().extract_element(vector, INT32(0))])
 
@@ -158,6 +195,7 @@ class Tile(Value):
         return self.reduce(maximum)
 
     def any(self) -> Any:
+        """Whether any element of a tile of truth values is true."""
         [vector] = self.fold(operator.or_).parts
         bits = builder().bitcast(vector, ir.IntType(vector.type.count))
         return Tile([builder().icmp_unsigned("!=", bits, bits.type(0))])
@@ -166,6 +204,7 @@ class Tile(Value):
 def _broadcast(operands: Sequence[Any]) -> list[Tile]:
     """Bring tiles, scalars and Python numbers to one shape. Scalars take the type of the tile that they meet."""
     tiles = [operand for operand in operands if isinstance(operand, Tile)]
+    # The shape comes from a tile of vectors if there is one, and the type from numbers before truth values.
     widest = max(tiles, key=lambda tile: (not tile.is_scalar, element_of(tile.kind) != BIT))
     element = element_of(widest.kind)
     kind = shaped_like(widest.kind, FLOAT if element in (BIT, ir.DoubleType()) else element)
@@ -179,26 +218,30 @@ def _broadcast(operands: Sequence[Any]) -> list[Tile]:
 
 
 def lanewise(emit: Callable[..., ir.Value], *operands: Any) -> Tile:
+    """Broadcast the operands to one shape, and apply a function of LLVM values to their corresponding parts."""
     tiles = _broadcast(operands)
     return Tile([emit(*parts) for parts in zip(*(tile.parts for tile in tiles), strict=True)], tiles[0].rows)
 
 
 def stack(rows: Sequence[Tile]) -> Tile:
+    """Make one tile from tiles of one row each."""
     return Tile([part for row in rows for part in row.parts], len(rows))
 
 
 def index(number: Any) -> ir.Value:
+    """Convert a Python number or a scalar to an LLVM int64."""
     return coerce(number, INT64)
 
 
 @unrolled
 def where(condition: Tile, chosen: Any, otherwise: Any) -> Tile:
+    """Take `chosen` in the lanes where `condition` is true, and `otherwise` in the rest."""
     return lanewise(builder().select, condition, chosen, otherwise)
 
 
 @unrolled
 def maximum(x: Any, y: Any) -> Tile:
-    """The larger; `y` if either is NaN, as x86's instruction has it."""
+    """The larger of each two elements. It is `y` if either is NaN, as with x86's instruction."""
     return where(x > y, x, y)
 
 
@@ -208,13 +251,15 @@ def fma(x: Any, y: Any, addend: Any) -> Tile:
 
     def emit(*args: ir.Value) -> ir.Value:
         kind = args[0].type
-        return intrinsic(f"llvm.fmuladd.{f'v{kind.count}' if isinstance(kind, ir.VectorType) else ''}f32", kind, *args)
+        suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
+        return intrinsic(f"llvm.fmuladd.{suffix}", kind, *args)
 
     return lanewise(emit, x, y, addend)
 
 
 @unrolled
 def full(value: Any, columns: int) -> Tile:
+    """One row of floats that all equal `value`."""
     lanes = target().lanes
     return Tile([coerce(value, ir.VectorType(FLOAT, lanes))] * (columns // lanes))
 
@@ -226,7 +271,7 @@ def zeros(rows: int, columns: int) -> Tile:
 
 @unrolled
 def iota(columns: int) -> Tile:
-    """The integers 0 to `columns` - 1."""
+    """One row of the int32 numbers from 0 to `columns` - 1."""
     lanes = target().lanes
     kind = ir.VectorType(INT32, lanes)
     return Tile([ir.Constant(kind, list(range(start, start + lanes))) for start in range(0, columns, lanes)])
