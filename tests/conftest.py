@@ -1,3 +1,5 @@
+"""Fixtures for every test: the targets that kernels run on, the size of the thread pool and a tiny model."""
+
 import os
 
 import pytest
@@ -17,11 +19,15 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    """Keep compiled kernels in pytest's cache, apart from the user's."""
     os.environ["OCTAVO_CACHE_DIR"] = str(config.cache.mkdir("kernels"))
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `target` runs on each CPU target. Markers add Triton, whose cases `-m gpu` selects."""
+    """Run a test that takes `target` on each CPU target.
+
+    The marker `gpu` runs a test on Triton instead, and `every_device` runs it on Triton too. `-m gpu` selects them.
+    """
     cases = TESTED_TARGETS if "target" in metafunc.fixturenames else ["native"]
     shared = metafunc.definition.get_closest_marker("every_device")
     if metafunc.definition.get_closest_marker("gpu"):
@@ -34,6 +40,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def kernels(request, monkeypatch):
+    """Make the test use its case's kernels: those of a CPU target, "triton", or "native" for this CPU's best."""
     case = getattr(request, "param", "native")
     if case == "triton":
         yield from use_triton(monkeypatch)
@@ -50,6 +57,8 @@ def target(kernels):
 
 @pytest.fixture
 def use_threads(monkeypatch):
+    """A function that gives the test a new thread pool of this size."""
+
     def start_afresh():
         cores.thread_count.cache_clear()
         pool._pools.clear()

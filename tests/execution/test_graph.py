@@ -1,3 +1,5 @@
+"""Capturing ops in a Graph, and replaying and updating it."""
+
 import asyncio
 import contextvars
 import gc
@@ -59,6 +61,8 @@ def test_replay_reads_lengths_and_tables_afresh_and_checks_them():
 
 
 class Decoding:
+    """A cache, a reusable step, and a graph that applies RoPE, writes the keys and attends."""
+
     def __init__(self, **options):
         self.cache = scrambled_cache(1, 2, 8, 4096, "f32", page_size=16, **options)
         self.step, (self.q, self.k, self.out) = self.cache.new_step(6, 4), normal(3, 6, 2, 8)

@@ -1,3 +1,5 @@
+"""Queuing ops on a Stream, and ordering streams with an Event."""
+
 import gc
 import threading
 import weakref

@@ -46,12 +46,14 @@ class EmulatedAvx512(Target):
 
 
 def _tested_targets():
-    best = (runnable := host.runnable_targets())[0]
+    runnable = host.runnable_targets()
+    best = runnable[0]
     if best is AVX512_BF16:
-        return tuple(each for each in runnable if each is not AVX512_VNNI)  # which has no dot that the others lack
-    return *runnable, EmulatedAvx512(
-        "emulated", best.architecture, best.cpu, best.features, 16, 32, unsigned_codes=True
+        return tuple(each for each in runnable if each is not AVX512_VNNI)  # VNNI has no dot that the others lack
+    emulated = EmulatedAvx512(
+        "emulated", best.architecture, best.cpu, best.features, lanes=16, registers=32, unsigned_codes=True
     )
+    return *runnable, emulated
 
 
 TESTED_TARGETS = _tested_targets()

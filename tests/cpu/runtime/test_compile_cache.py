@@ -1,3 +1,5 @@
+"""Kernels' object code is cached on disk, and is never stale or damaged when it is loaded."""
+
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,11 +9,13 @@ from support.processes import output_of
 
 import octavo
 
-# Its status is a number in the source, so stale code shows.
+# The status that this kernel returns is a literal in its source, so a test can edit that and notice stale code.
 PROGRAM = """
     import ctypes, sys
-    from octavo.cpu.rowwise.bounds import Bounds, check_indices, np, rows_of
-    job = Bounds.pack(rows_of(indices := np.full((1, 1), 5)), 1, 0, 5)
+    import numpy as np
+    from octavo.cpu.rowwise.bounds import Bounds, check_indices, rows_of
+    indices = np.full((1, 1), 5)
+    job = Bounds.pack(indices=rows_of(indices), count=1, least=0, stop=5)
     status = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(check_indices.address())(job, 0, 0)
     print(status, "compiled" if "numba" in sys.modules else "loaded")
 """

@@ -1,3 +1,5 @@
+"""The pool's size follows cgroup quotas, torchrun and OCTAVO_THREADS."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""Reserved memory is aligned, zeroed and committed only as it is written."""
+
 import ctypes
 import mmap
 

@@ -1,3 +1,5 @@
+"""The thread pool runs each work item once, sleeps when idle, and survives other threads and forks."""
+
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +30,7 @@ def count(job: Counting, item, scratch):
 
 @Kernel
 def check_level(job: Counting, item, scratch):
+    """Fail if the items have not all been counted equally often."""
     for other in range(job.items):
         if job.counts[other] != job.counts[0]:
             return other
@@ -35,9 +38,10 @@ def check_level(job: Counting, item, scratch):
 
 
 def rounds_of_counting(counts, rounds):
-    job = Counting.pack(counts.ctypes.data, len(counts))
+    """Launches that count each item and then check the counts, `rounds` times over."""
+    job = Counting.pack(counts=counts.ctypes.data, items=len(counts))
     return [
-        launch(count.address(), job, counts, len(counts), 99),
+        launch(count.address(), job, counts, items=len(counts), threads=99, scratch=0),
         check_launch(check_level.address(), job, counts, IndexError),
     ] * rounds
 

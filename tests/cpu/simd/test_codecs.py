@@ -1,3 +1,5 @@
+"""Conversions between fp32 and the 16-bit formats agree with NumPy's, bit for bit."""
+
 import numpy as np
 import pytest
 from support.numbers import DTYPES
@@ -12,6 +14,7 @@ def every_value(name):
 
 
 def through_a_cache(values, stored):
+    """Write `values` to a cache of the format `stored`, and return the keys and the values that it reads back."""
     cache = octavo.KVCache(1, 1, 256, len(values) // 256, stored)
     sequence, rows = cache.new_sequence(), values.reshape(-1, 1, 256)
     cache.write(0, rows, rows, cache.extend([sequence], [len(rows)]))

@@ -1,3 +1,5 @@
+"""The elementary functions on tiles, against fp64."""
+
 import numpy as np
 import pytest
 
@@ -23,8 +25,10 @@ def apply_in_place(job: Numbers, item, scratch, function):
 
 
 def applied(function, x):
+    """Apply a function of tiles to each element of `x`, in a kernel."""
     values = np.resize(np.float32(x), -(-len(x) // GRANULE) * GRANULE)
-    run([launch(apply_in_place.address(function), Numbers.pack(values.ctypes.data), values, values.size // GRANULE, 1)])
+    job = Numbers.pack(values=values.ctypes.data)
+    run([launch(apply_in_place.address(function), job, values, items=values.size // GRANULE, threads=1, scratch=0)])
     return values[: len(x)]
 
 

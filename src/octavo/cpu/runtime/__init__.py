@@ -1,1 +1,1 @@
-"""What runs kernels: the compile cache, launches, threads and memory."""
+"""What runs kernels: the compile cache, launches, the thread pool and memory."""

@@ -1,4 +1,4 @@
-"""The thread pool, and running launches on it."""
+"""The Python side of the thread pool: starting it, and running launches on it. `claim` is the native side."""
 
 import ctypes
 import os
@@ -16,8 +16,9 @@ from octavo.cpu.runtime.launch import SCRATCH_BYTES, Launch, check_launch
 from octavo.cpu.runtime.lock import LOCK, RETIRED, RUNNING, stop_if_retired
 from octavo.cpu.runtime.memory import CACHE_LINE, address_of, reserve
 
-_BYTES_OFFSET = bytes.__basicsize__ - 1  # of the contents of a bytes object
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
+_BYTES_OFFSET = bytes.__basicsize__ - 1  # from the address of a bytes object to that of its contents
+# The C type of every kernel. ctypes releases the GIL for the length of a call.
+_KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
@@ -29,15 +30,18 @@ def _function_address(function: Any) -> int | None:
 
 
 class Program:
-    """Launches, joined for one native call."""
+    """Launches whose native forms have been joined end to end, so that one native call runs them all."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        self.launches, self._code = launches, b"".join([launch.code for launch in launches])
+        self.launches = launches
+        self._code = b"".join([launch.code for launch in launches])
         self.address = id(self._code) + _BYTES_OFFSET
 
 
 class Failure(NamedTuple):
-    number: int  # of the launch
+    """A check that has failed."""
+
+    number: int  # its index among the program's launches
     error: Exception
 
 
@@ -45,61 +49,91 @@ class ThreadPool:
     """The calling thread and `threads` - 1 workers, which live in native code and never take the GIL."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self._blocks = threads, list[np.ndarray]()
-        seats = [claim.Seat.pack(self._block(), self._held_lock(), self._block()) for _ in range(2 * threads)]
-        self._blocks.append(scratch := reserve(2 * threads * SCRATCH_BYTES))
-        self._halted = self._block()
-        self._state = self._block(
-            claim.Pool.pack(
-                threads=threads,
-                seats=self._block(b"".join(seats)),
-                scratch=address_of(scratch),
-                **{counter: self._block() for counter in ("unclaimed", "unfinished", "arrivals", "finished_at")},
-                halted=self._halted,
-                acquire_lock=_function_address(_acquire_lock),
-                release_lock=_function_address(ctypes.pythonapi.PyThread_release_lock),
-                clock_gettime=_function_address(ctypes.CDLL(None).clock_gettime),
-                **dict.fromkeys(("function", "arguments", "items", "shun_openmp_until"), 0),
-            )
+        self.threads = threads
+        self._blocks: list[np.ndarray] = []
+        thread_numbers = 2 * threads  # the second half is for a borrowed OpenMP team
+        self.scratch = reserve(thread_numbers * SCRATCH_BYTES).reshape(thread_numbers, SCRATCH_BYTES)
+        self._halted = self._new_block()
+        self._failure = self._new_block()
+        state = claim.Pool.pack(
+            threads=threads,
+            waiters=self._new_block(b"".join(self._new_waiter() for _ in range(thread_numbers))),
+            scratch=address_of(self.scratch),
+            unclaimed=self._new_block(),
+            unfinished=self._new_block(),
+            arrivals=self._new_block(),
+            finished_at=self._new_block(),
+            halted=self._halted,
+            acquire_lock=_function_address(_acquire_lock),
+            release_lock=_function_address(ctypes.pythonapi.PyThread_release_lock),
+            clock_gettime=_function_address(ctypes.CDLL(None).clock_gettime),
+            function=0,
+            arguments=0,
+            items=0,
+            shun_openmp_until=0,
         )
-        self._failure = self._block()
-        self._run_launches, serve = _Entry(claim.run_launches.address()), _Entry(claim.serve.address())
+        self._state = self._new_block(state)
+        self._run_launches = _KernelFunction(claim.run_launches.address())
+        serve = _KernelFunction(claim.serve.address())
         self._serve_once = claim.serve_once.address()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers may outlive the interpreter's clean-up
+        # The pool's memory is never freed, as the workers may outlive the interpreter's clean-up.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         for worker in range(1, threads):
             threading.Thread(target=serve, args=(self._state, worker, None), name="octavo", daemon=True).start()
 
-    def _block(self, contents: bytes = bytes(16)) -> int:
-        """The address of a copy of `contents` that shares its cache lines with nothing."""
-        margin = bytes(2 * CACHE_LINE)
-        self._blocks.append(np.frombuffer(margin + contents + margin, np.int64).copy())
-        return address_of(self._blocks[-1]) + len(margin)
+    def _new_block(self, contents: bytes = bytes(16)) -> int:
+        """Copy `contents` to memory that shares its cache lines with nothing, and return the address.
 
-    @staticmethod
-    def _held_lock() -> int:
+        The default is two words of zeros: enough for a counter or a timespec.
+        """
+        margin = bytes(2 * CACHE_LINE)
+        block = np.frombuffer(margin + contents + margin, np.int64).copy()
+        self._blocks.append(block)
+        return address_of(block) + len(margin)
+
+    def _new_waiter(self) -> bytes:
         lock = _allocate_lock()
-        _acquire_lock(lock, 1)
-        return lock
+        _acquire_lock(lock, 1)  # so that the thread sleeps when it acquires the lock again
+        return claim.Waiter.pack(asleep=self._new_block(), lock=lock, clock=self._new_block())
 
     def attempt(self, program: Program) -> Failure | None:
+        """Run the program up to its first failed check, if any, and return that failure.
+
+        A check whose status stands for no error, such as a `python_launch`, interrupts the native call. The next
+        turn of the loop resumes after it.
+        """
         parallel, team_size = openmp.team(self.threads)
-        address, launches, first = program.address, program.launches, 0
+        launches = program.launches
+        address = program.address
+        first = 0
         while True:
-            run = claim.Run.pack(self._state, address, len(launches) - first, parallel, team_size, self._serve_once)
+            job = claim.LaunchList.pack(
+                pool=self._state,
+                code=address,
+                launches=len(launches) - first,
+                openmp_parallel=parallel,
+                openmp_threads=team_size,
+                openmp_member=self._serve_once,
+            )
             with RUNNING:
                 stop_if_retired()
-                if not (status := self._run_launches(run, 0, self._failure)):
+                status = self._run_launches(job, 0, self._failure)
+                if not status:
                     return None
                 number = first + ctypes.c_int64.from_address(self._failure).value
                 explain = launches[number].explain
                 assert explain, "only checks return a status"
-                error = None if status == claim.PAUSED else explain(status)
-            if error := error or explain(status):  # a pause may be long, so other threads get the pool meanwhile
+                if status != claim.PAUSED:
+                    error = explain(status)  # under the lock, as it may read the shared workspace
+            if status == claim.PAUSED:
+                error = explain(status)  # outside the lock, as a pause may be long and other threads need the pool
+            if error:
                 return Failure(number, error)
             address += sum(len(launch.code) for launch in launches[first : number + 1])
             first = number + 1
 
     def halt(self) -> None:
+        """Make the program that is running skip its remaining launches, and wait until it has returned."""
         halted = ctypes.c_int64.from_address(self._halted)
         halted.value = 1
         with RUNNING:
@@ -107,7 +141,10 @@ class ThreadPool:
 
 
 def python_launch(function: Callable[[], None]) -> Launch:
-    """The list pauses here for `function()`, which runs no op. If that raises, it counts as a failed check."""
+    """Make a launch that calls `function()` in Python, which must not run an op.
+
+    An exception from `function` counts as a failed check.
+    """
 
     def call(_: int) -> Exception | None:
         try:
@@ -116,25 +153,28 @@ def python_launch(function: Callable[[], None]) -> Launch:
             return error
         return None
 
-    return check_launch(claim.stop_here.address(), b"", None, call)
+    return check_launch(claim.pause_for_python.address(), b"", None, call)
 
 
-_pools: list[ThreadPool] = []  # one, once it is needed
+_pools: list[ThreadPool] = []  # empty until the first launch, and then the one pool
 os.register_at_fork(after_in_child=_pools.clear)  # threads do not survive a fork
 
 
 def _pool() -> ThreadPool:
     if not _pools:
         with LOCK:
-            _pools[:] = _pools or [ThreadPool(thread_count())]
+            if not _pools:
+                _pools.append(ThreadPool(thread_count()))
     return _pools[0]
 
 
 def attempt(program: Program) -> Failure | None:
+    """Run `program` now. If a check fails, return the failure and do not raise it."""
     return _pool().attempt(program)
 
 
 def run_program(program: Program) -> None:
+    """Run `program` now, and raise the error of a check that fails."""
     if failure := _pool().attempt(program):
         raise failure.error
 
@@ -145,20 +185,23 @@ def run(launches: Sequence[Launch]) -> None:
 
 
 def run_each(ops: Sequence[Sequence[Launch]]) -> None:
-    """Like `run`, but a failure stops only its own op. The first is raised at the end."""
-    launches, ends = list(chain.from_iterable(ops)), list(accumulate(map(len, ops)))
-    start, errors = 0, []
+    """Run several ops' launches in order. A failed check stops only its own op; the first error is raised last."""
+    launches = list(chain.from_iterable(ops))
+    op_ends = list(accumulate(map(len, ops)))
+    errors = []
+    start = 0
     while failure := attempt(Program(launches[start:])):
         errors.append(failure.error)
-        start = ends[bisect_right(ends, start + failure.number)]
+        failed_op = bisect_right(op_ends, start + failure.number)
+        start = op_ends[failed_op]
     if errors:
         raise errors[0]
 
 
 def retire_threads(threads: Collection[object]) -> None:
-    """For the interpreter's exit: drop the launches that have not begun, and run no more for these threads."""
+    """Drop the launches that have not begun, and run no more for these threads, as the interpreter exits."""
     RETIRED.update(threads)
     for running in _pools:
         running.halt()
-    with LOCK:  # waits for the compiler
+    with LOCK:  # wait for any compilation to end
         pass
