@@ -1,4 +1,4 @@
-"""Where arrays are, and arrays that only Triton's kernels can reach.
+"""The names of devices, and `DeviceArray`, which wraps a tensor that only Triton's kernels may read.
 
 A device is named "cpu", "cuda:N", or "interpreter" for memory on the CPU that goes through Triton's interpreter.
 """
@@ -16,12 +16,13 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.formats import BF16
 
-CPU, INTERPRETER = "cpu", "interpreter"
+CPU = "cpu"
+INTERPRETER = "interpreter"
 
 
 @cache
 def host_device() -> str:
-    """The device of arrays in the CPU's memory."""
+    """The device of arrays in the CPU's memory: the interpreter under OCTAVO_BACKEND=triton, or else the CPU."""
     backend = os.environ.get("OCTAVO_BACKEND", "")
     if backend not in ("", "triton"):
         raise ValueError(f"OCTAVO_BACKEND must be 'triton' or not set, not {backend!r}")
@@ -30,9 +31,11 @@ def host_device() -> str:
 
 @cache
 def require_triton(device: str) -> None:
+    """Import torch and Triton, and check that Triton's interpreter is on exactly if `device` needs it."""
     user = "OCTAVO_BACKEND=triton" if device == INTERPRETER else "a GPU"
     try:
-        _, triton = map(importlib.import_module, ("torch", "triton"))
+        importlib.import_module("torch")
+        triton = importlib.import_module("triton")
     except ImportError as error:
         raise OctavoError(f"{user} needs {error.name}, which is not installed; install Octavo's extra 'gpu'") from error
     if triton.knobs.runtime.interpret != (device == INTERPRETER):
@@ -45,7 +48,8 @@ def named_device(device: Any) -> str:
         if host_device() != CPU:
             require_triton(host_device())
         return host_device()
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(device))):
+    match = re.fullmatch(r"cuda(?::(\d+))?", str(device))
+    if not match:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     require_triton(str(device))
     cuda = sys.modules["torch"].cuda
@@ -66,17 +70,22 @@ def torch_dtype(dtype: np.dtype) -> Any:
 
 @cache
 def _numpy_dtype(dtype: Any) -> Any:
+    """NumPy's dtype for one of torch's. If NumPy has none, this gives the name, for an error to show."""
     name = str(dtype).removeprefix("torch.")
-    return BF16.dtype if name == BF16.dtype.name else np.dtype(name) if name in np.sctypeDict else name
+    if name == BF16.dtype.name:
+        return BF16.dtype
+    return np.dtype(name) if name in np.sctypeDict else name
 
 
 class DeviceArray:
-    """A tensor with as much of a NumPy array's interface as checking an argument takes. It shows no values."""
+    """A tensor with enough of a NumPy array's interface for ops to check it as an argument. It exposes no values."""
 
     def __init__(self, tensor: Any, device: str) -> None:
-        self.tensor, self.device = tensor, device
+        self.tensor = tensor
+        self.device = device
         self.shape: tuple[int, ...] = tuple(tensor.shape)
-        self.ndim, self.dtype = len(self.shape), _numpy_dtype(tensor.dtype)
+        self.ndim = len(self.shape)
+        self.dtype = _numpy_dtype(tensor.dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -96,15 +105,21 @@ class DeviceArray:
 
     @cached_property
     def _outline(self) -> np.ndarray:
-        size = self.dtype.itemsize
-        strides, address = tuple(stride * size for stride in self.tensor.stride()), self.tensor.data_ptr() or size
-        interface = {"version": 3, "shape": self.shape, "strides": strides, "typestr": f"|V{size}"}
-        return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address, False)}))
+        itemsize = self.dtype.itemsize
+        address = self.tensor.data_ptr() or itemsize  # an empty tensor's is null, which NumPy would not accept
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": tuple(stride * itemsize for stride in self.tensor.stride()),
+            "typestr": f"|V{itemsize}",
+            "data": (address, False),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-Operand = np.ndarray | DeviceArray
+Operand = np.ndarray | DeviceArray  # a caller's array once an op has taken it in
 
 
 def outline(array: Operand) -> np.ndarray:
-    """An array with the same addresses, for NumPy to reason about. Reading a GPU's would crash."""
+    """A NumPy array at the same addresses, for testing overlap. Never read its elements: on a GPU that would crash."""
     return array._outline if isinstance(array, DeviceArray) else array

@@ -18,15 +18,15 @@ from octavo.cache import saved
 
 REFUSALS = octavo.ModelError, octavo.BadCacheFile, octavo.CacheFull, MemoryError
 VALUES = [None, True, -1, 0, 1, 7, 0.5, 1e300, 1 << 29, 1 << 70, "", "x", [], [[1], 2], ["x"], {}, {"x": {}}]
-_MOST_SPOILT = 2
+_MOST_CORRUPTIONS = 2
 
 
-def spoilt(spoil, tree):
-    """One value anywhere in a JSON tree is replaced or left out."""
+def corrupted(spoil, tree):
+    """A copy of a JSON tree in which one value, at any depth, is replaced or left out."""
     if not tree or not isinstance(tree, dict | list) or spoil.random.random() < 0.15:
         return spoil.pick(*VALUES)
     tree, key = tree.copy(), spoil.pick(*(tree if isinstance(tree, dict) else range(len(tree))))
-    tree[key] = spoilt(spoil, tree[key])
+    tree[key] = corrupted(spoil, tree[key])
     if spoil.random.random() < 0.1:
         del tree[key]
     return tree
@@ -52,15 +52,15 @@ def folders(tmp_path_factory):
 @fuzzed(200, REFUSALS)
 def test_a_checkpoint(spoil, folders, tmp_path):
     folder = shutil.copytree(spoil.pick(*folders), tmp_path / "model", dirs_exist_ok=True)
-    for _ in range(spoil.size(_MOST_SPOILT)):
+    for _ in range(spoil.size(_MOST_CORRUPTIONS)):
         name = spoil.pick(*["config"] * 5, "generation_config", "tokenizer_config", "tokenizer", "")
         if name:
             path = folder / f"{name}.json"
-            path.write_text(json.dumps(spoilt(spoil, json.loads(path.read_text()))))
+            path.write_text(json.dumps(corrupted(spoil, json.loads(path.read_text()))))
         else:
             whole = (path := folder / "model.safetensors").read_bytes()
             size = 8 + struct.unpack_from("<Q", whole)[0]
-            header = json.dumps(spoilt(spoil, json.loads(whole[8:size]))).encode()
+            header = json.dumps(corrupted(spoil, json.loads(whole[8:size]))).encode()
             path.write_bytes(struct.pack("<Q", len(header)) + header + whole[size:])
     run(folder)
 

@@ -1,4 +1,4 @@
-"""Caches with a step that is ready to attend."""
+"""Caches that have been filled, with a step that is ready for attention."""
 
 import numpy as np
 
@@ -17,8 +17,8 @@ def scrambled_cache(layers, kv_heads, dim, capacity, dtype, fill=0xFF, **options
     cache.extend(holders, [1] * len(holders))
     for holder in holders:
         cache.free(holder)
-    for tier in cache._tiers:
-        np.random.default_rng(0).shuffle(tier.allocator._released)
+    for group in cache._manager.groups:
+        np.random.default_rng(0).shuffle(group.allocator._released)
     return cache
 
 
@@ -30,11 +30,17 @@ class Batch:
         (_, kv_heads, dim), capacity = keys[0].shape, sum(len(k) + 192 for k in keys)
         self.cache = scrambled_cache(2, kv_heads, dim, capacity, dtype, value_dim=values[0].shape[2], **options)
         self.sequences = [self.cache.new_sequence() for _ in keys]
-        old = [len(k) - count for k, count in zip(keys, counts, strict=True)]
-        for growth, parts in (old, [slice(n) for n in old]), (counts, [slice(n, None) for n in old]):
-            self.step = self.cache.extend(self.sequences, growth)
-            new = (np.concatenate([x[part] for x, part in zip(xs, parts, strict=True)]) for xs in (keys, values))
-            self.cache.write(1, *map(guarded, new), self.step)
+        earlier = [len(k) - count for k, count in zip(keys, counts, strict=True)]
+        self._append(earlier, [slice(n) for n in earlier])
+        self.step = self._append(counts, [slice(n, None) for n in earlier])
+
+    def _append(self, counts, parts):
+        """Write this part of each sequence's keys and values to layer 1, and return the step."""
+        step = self.cache.extend(self.sequences, counts)
+        k = np.concatenate([keys[part] for keys, part in zip(self.keys, parts, strict=True)])
+        v = np.concatenate([values[part] for values, part in zip(self.values, parts, strict=True)])
+        self.cache.write(1, guarded(k), guarded(v), step)
+        return step
 
     @classmethod
     def random(cls, lengths, counts, dtype="f32", kv_heads=2, dim=32, value_dim=None, **options):
@@ -52,7 +58,9 @@ class Batch:
         return octavo.attention(q, self.cache, 1, self.step, return_lse=True, **options)
 
     def expected(self, q, **options):
-        results, starts = [], np.cumsum([0, *self.counts])
+        """The reference's output and LSE, computed one sequence at a time."""
+        results = []
+        starts = np.cumsum([0, *self.counts])
         for number, (k, v) in enumerate(zip(self.keys, self.values, strict=True)):
             rows, own = slice(starts[number], starts[number + 1]), dict(options)
             if (mask := options.get("mask")) is not None:

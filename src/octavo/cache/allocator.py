@@ -1,4 +1,4 @@
-"""Counted pages."""
+"""Page allocation with reference counts."""
 
 import heapq
 
@@ -8,14 +8,15 @@ class PageAllocator:
 
     def __init__(self, pages: int) -> None:
         self.pages = pages
-        self._owners: list[int] = []  # a count for each page that has ever been used
-        self._released: list[int] = []  # a heap
+        self._owners: list[int] = []  # the reference count of each page that has ever been used
+        self._released: list[int] = []  # a min-heap of the pages whose count has fallen to 0
 
     @property
     def free(self) -> int:
         return self.pages - len(self._owners) + len(self._released)
 
     def take(self) -> int:
+        """Allocate a page with one owner. The caller has checked that a page is free."""
         if self._released:
             page = heapq.heappop(self._released)
             self._owners[page] = 1

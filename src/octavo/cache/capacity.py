@@ -7,10 +7,10 @@ _SPARE_BYTES = 1 << 30  # for the compiler, threads' stacks and activations
 
 
 def capacity_that_fits(wanted: int, numbers_per_token: int, formats: PageFormat) -> int:
-    """`wanted` tokens, halved until the process may reserve their bytes twice over, and more.
+    """`wanted` tokens, halved until the process can reserve twice their bytes and some room to spare.
 
     Unused capacity costs only address space, but `ulimit -v` or strict overcommit limits that too.
-    `numbers_per_token` counts a token's keys in all layers, and its values are as many.
+    `numbers_per_token` counts the elements of one token's keys in all layers. Its values have as many again.
     """
     token_bytes = numbers_per_token * (formats.keys.bytes + formats.values.bytes)
     capacity = wanted

@@ -1,4 +1,8 @@
-"""KVCache: sequences of tokens over shared pages."""
+"""KVCache: sequences of tokens over shared pages.
+
+Its methods check their arguments, wait for streams and take the lock. A `SequenceManager` does the bookkeeping, and
+the device's backend moves the data.
+"""
 
 import itertools
 import os
@@ -10,45 +14,45 @@ import numpy as np
 
 from octavo.arguments import whole_number
 from octavo.arrays import Array, as_operand, check_shape, like, same_elements
-from octavo.cache import saved, tails
-from octavo.cache.layer_groups import Tier, checked_windows, tiers_for
-from octavo.cache.retrieval import Retrieval, checked_importance, prior_from
+from octavo.backends import backend_for
+from octavo.backends.interface import Store
+from octavo.cache import saved
+from octavo.cache.layer_groups import LayerGroup, Layers, checked_windows, layers_by_window
+from octavo.cache.manager import SequenceManager
+from octavo.cache.page_selection import PageSelector, checked_importance, prior_from
+from octavo.cache.sequence import Sequence
 from octavo.cache.sparse import Sparse, checked_sparse
-from octavo.cache.step import ReusableStep, Sequence, Step, batch_of
-from octavo.cpu.kv import transfer
+from octavo.cache.step import ReusableStep, Step, batch_of
 from octavo.cpu.kv.batches import MAX_TOKENS, Member, PackedBatch
-from octavo.cpu.kv.pages import MAX_HEAD_DIM, SHEET_TOKENS, PageFormat, StoreShape, fits_sheets
+from octavo.cpu.kv.pages import MAX_HEAD_DIM, SHEET_TOKENS, AnyPages, PageFormat, StoreShape, fits_sheets
 from octavo.cpu.kv.store import HostStore
 from octavo.cpu.runtime.lock import LOCK
 from octavo.devices import CPU, INTERPRETER, named_device
-from octavo.errors import UnknownSequence
-from octavo.execution.dispatch import Backlog, submit, submit_to_device
+from octavo.execution.dispatch import Backlog
 from octavo.formats import CACHED, named_format
 from octavo.interrupts import deferred
 from octavo.tracing import handle_for, methods_untraced, traced_as_op
 
-_sequence_numbers = itertools.count()  # shared by all caches and never reused, so a wrong one is always noticed
-
 
 def page_format(dtype: Any, name: str = "dtype") -> PageFormat:
+    """The formats that one dtype names, or a (keys, values) pair of dtypes."""
     keys, values = dtype if isinstance(dtype, tuple | list) and len(dtype) == 2 else (dtype, dtype)
     return PageFormat(named_format(keys, name, CACHED), named_format(values, name, CACHED))
 
 
 @methods_untraced
 class KVCache:
-    """Keys and values for many sequences, in pages. On the CPU those are committed as they are used.
+    """Keys and values for many sequences, in pages. On the CPU, memory is committed as pages are used.
 
     `capacity` is in tokens, shared by all sequences and rounded up to whole pages. `dtype` is "f32", "f16",
     "bf16", "int8" or "int4", or a (keys, values) pair of them. `page_size` is 16, 32 or a multiple of 64.
     With `values_in_keys`, as in MLA, a token's value is the first `value_dim` numbers of its key, stored once.
-    `model_id` goes into saved sequences, and `load` refuses those of another.
-    `window` is a number of tokens, or a list of them and None for each layer: such a layer gives up its older pages.
-    It keeps enough for a sequence to be truncated to `rewind` tokens before its last step.
+    `model_id` is written into saved sequences, and `load` refuses a file with another id.
+    `window` is a sliding window in tokens, or a list with a window or None for each layer. A layer with a window
+    releases its older pages, but keeps enough for a sequence to be truncated to `rewind` tokens before its last step.
     """
 
-    _tier_type = Tier
-    exchanges: Any = None  # if it is sharded
+    _is_sharded = False
 
     def __init__(
         self,
@@ -78,62 +82,67 @@ class KVCache:
             raise ValueError(f"page_size must be 16, 32 or a multiple of {SHEET_TOKENS}, not {page_size}")
         pages = -(-whole_number(capacity, "capacity", 1, MAX_TOKENS) // self.page_size)
         shape = StoreShape(self.layers, pages, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
-        self.values_in_keys, formats = bool(values_in_keys), page_format(dtype)
+        self.values_in_keys = bool(values_in_keys)
+        self.formats = formats = page_format(dtype)
         if values_in_keys and (
             self.value_dim > self.head_dim or formats.keys is not formats.values or formats.quantised
         ):
             raise ValueError("values_in_keys needs one float dtype, and a value_dim that is at most head_dim")
-        self.formats, self.place = formats, named_device(device)  # whose kernels serve it
+        self.backend = backend_for(named_device(device))
         self.windows = checked_windows(window, self.layers)
         if self.windows:
             self.require_cpu("a cache with a window")
-        self.store = self._allocate(shape)
+        # Page tables index `store`, and kernels use `local_store`. The two differ only in a sharded cache.
+        self.store, self.local_store = self._new_stores(shape)
         self.capacity = self.store.shape.pages * self.page_size
-        self.backlog, self.retrieval = Backlog(), Retrieval(self.store)
+        self.backlog = Backlog()
+        self.page_selector = PageSelector(self.store.shape)
         self.rewind = whole_number(rewind, "rewind", 0)
-        self._tiers = tiers_for(self.windows, self.rewind, self.store, self._tier_type)
-        self._widest, self._tier_numbers = self._tiers[0], {tier.window: tier.number for tier in self._tiers}
-        self._sequences: dict[int, Sequence] = {}
+        groups = [
+            self._new_layer_group(number, group_window, group_layers)
+            for number, (group_window, group_layers) in enumerate(layers_by_window(self.windows).items())
+        ]
+        self._manager = SequenceManager(self.store, self.windows, groups)
+        self._sequences = self._manager.sequences
         self.handle = handle_for(self)
-        self.identity = object()  # for steps to name their cache by, without keeping its memory alive
+        self.identity = object()  # a step names its cache by this, so that it does not keep the pages alive
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a KVCache cannot be copied or pickled, as its kernels hold its addresses; use fork or read")
 
     @property
     def device(self) -> str:
-        return CPU if self.place == INTERPRETER else self.place
+        """The device as torch names it, so the interpreter's is "cpu"."""
+        return CPU if self.backend.device == INTERPRETER else self.backend.device
 
     @property
     def free_pages(self) -> int:
-        """How many no sequence holds."""
-        return self._widest.allocator.free
+        """How many pages no sequence holds."""
+        return self._manager.widest.allocator.free
 
     @property
     def page_nbytes(self) -> int:
-        return sum(tier.page_nbytes for tier in self._tiers)
+        """The bytes of one page, over all layers."""
+        return sum(group.page_nbytes for group in self._manager.groups)
 
     @property
     def nbytes(self) -> int:
         """The bytes of the pages in use, over all layers."""
-        in_tails = sum(tail.nbytes for each in list(self._sequences.values()) for tail in each.tails.values())
-        return sum(tier.pages_in_use * tier.page_nbytes for tier in self._tiers) + in_tails
+        return self._manager.nbytes
 
     @property
     def index_nbytes(self) -> int:
-        """The bytes that sparse decode takes for its summaries of the pages in use, once it has met them all."""
-        return self._widest.pages_in_use * self.retrieval.page_bytes
+        """The bytes of sparse decode's page summaries, once it has summarised all the pages in use."""
+        return self._manager.widest.pages_in_use * self.page_selector.page_bytes
 
     def new_sequence(self) -> int:
-        """The number of a new, empty sequence."""
+        """Create an empty sequence, and return its number."""
         with LOCK:
-            sequence = self._blank()
-            self._sequences[sequence.number] = sequence
-            return sequence.number
+            return self._manager.create().number
 
     def length(self, sequence: int) -> int:
-        """Its tokens, counting those that are only reserved."""
-        return self._find(sequence).length
+        """How many tokens the sequence has, including those that are reserved but not written yet."""
+        return self._manager.find(sequence).length
 
     def can_extend(self, sequences: Iterable[int], counts: Iterable[int]) -> bool:
         """Whether `extend` would find room."""
@@ -142,29 +151,32 @@ class KVCache:
     def pages_needed(self, sequences: Iterable[int], counts: Iterable[int]) -> int:
         """How many pages must be free for `extend`."""
         with LOCK:
-            return self._widest.pages_needed(*self._growth(sequences, counts))
+            members, growth = self._manager.checked_growth(sequences, counts)
+            return self._manager.widest.pages_needed(members, growth)
 
     def unshared_pages(self, sequence: int) -> int:
-        """How many of its last pages no other sequence has."""
+        """How many pages at the sequence's end no other sequence shares."""
         with LOCK:
-            owners = map(self._widest.allocator.owners, reversed(self.page_numbers(sequence)))
+            owners = map(self._manager.widest.allocator.owners, reversed(self.page_numbers(sequence)))
             return len(list(itertools.takewhile(lambda count: count == 1, owners)))
 
     def page_numbers(self, sequence: int) -> list[int]:
-        """Of the pages that it holds, in the layers that hold the most."""
-        return self._widest.held(self._find(sequence))
+        """The pages that the sequence holds in the layers with the widest window."""
+        return self._manager.widest.held_pages(self._manager.find(sequence))
 
     def shortest(self, sequence: int) -> int:
-        """The least length, other than 0, that it can be truncated to. Windows raise it as they give up pages."""
-        source = self._find(sequence)
-        return max(tier.shortest(source) for tier in self._tiers)
+        """The least length, other than 0, that the sequence can be truncated to. It rises as windows release pages."""
+        source = self._manager.find(sequence)
+        return max(group.shortest(source) for group in self._manager.groups)
 
     def new_step(self, max_tokens: int, max_sequences: int) -> Step:
         """An empty step for `extend` to refill in place, so that a graph can follow it."""
-        limits = {"max_tokens": max_tokens, "max_sequences": max_sequences}
-        tokens, sequences = (whole_number(n, name, 1, MAX_TOKENS) for name, n in limits.items())
-        mirror = self._mirror(tokens, sequences, sequences * self.store.shape.pages)  # forks may all share every page
-        step = ReusableStep(self.identity, len(self._describe([], [])), tokens, sequences, mirror)
+        tokens = whole_number(max_tokens, "max_tokens", 1, MAX_TOKENS)
+        sequences = whole_number(max_sequences, "max_sequences", 1, MAX_TOKENS)
+        table_entries = sequences * self.store.shape.pages  # forks may all share every page
+        mirror = self.backend.new_mirror(self.local_store, tokens, sequences, table_entries, self._is_sharded)
+        batch_count = len(self._members_by_batch([], []))
+        step = ReusableStep(self.identity, batch_count, tokens, sequences, mirror)
         step.reflect([])
         return step
 
@@ -173,28 +185,25 @@ class KVCache:
         if out is not None and not (isinstance(out, ReusableStep) and out.owner is self.identity):
             raise ValueError("out must be a step from this cache's new_step")
         if self.backlog.follows_steps or self.windows:
-            self.backlog.wait()
+            self.backlog.wait()  # queued work may read the step that is refilled, or pages that a window releases
+        manager = self._manager
         with LOCK, deferred:
-            members, growth = self._growth(sequences, counts)
+            members, growth = manager.checked_growth(sequences, counts)
             if out:
                 out.check_room(growth)
-            self._widest.check_room(members, growth)
-            # Whatever a GPU may have no memory for comes first, so that a failure changes nothing.
+            manager.widest.check_room(members, growth)
             lengths = [member.length + count for member, count in zip(members, growth, strict=True)]
-            pages = sum(map(self._widest.pages_for, lengths))
-            mirror = None if out else self._mirror(sum(growth), len(members), pages)
-            self.retrieval.prepare(member.choices for member in members)
-            if self.formats.quantised:
-                tails.extend(self.store, members, lengths)
-            for tier in self._tiers:
-                tier.grow(members, growth)
-            for sequence, length in zip(members, lengths, strict=True):
-                sequence.expire_step("extended")
-                sequence.new_tokens, sequence.length = length - sequence.length, length
-            described = self._describe(members, growth)
+            # Whatever may run out of memory comes before the sequences grow, so that a failure changes nothing.
+            mirror = None
+            if not out:
+                pages = sum(map(manager.widest.pages_for, lengths))
+                mirror = self.backend.new_mirror(self.local_store, sum(growth), len(members), pages, self._is_sharded)
+            self.page_selector.reserve_choices(member.choices for member in members)
+            manager.grow(members, growth, lengths)
+            members_by_batch = self._members_by_batch(members, growth)
             if out:
-                out.refill(members, described)
-            step = out or Step(self.identity, list(map(PackedBatch, described)), mirror)
+                out.refill(members, members_by_batch)
+            step = out or Step(self.identity, list(map(PackedBatch, members_by_batch)), mirror)
             step.reflect(members)
             for sequence in members:
                 sequence.batches = step.batches
@@ -206,22 +215,21 @@ class KVCache:
 
         With `values_in_keys`, `v` is None or that slice of `k`.
         """
-        keys, layer = as_operand(k, "k", self.place), self.check_layer(layer)
-        in_keys = self.values_in_keys and v is None and keys.ndim
-        values = keys[..., : self.value_dim] if in_keys else as_operand(v, "v", self.place)
+        keys = as_operand(k, "k", self.backend.device)
+        layer = self.check_layer(layer)
+        if self.values_in_keys and v is None and keys.ndim:
+            values = keys[..., : self.value_dim]
+        else:
+            values = as_operand(v, "v", self.backend.device)
         self.backlog.wait_if_eager()
         with LOCK:
-            batch, rows = batch_of(step, self.identity, self.tier_of(layer), writing=True), step.rows_for(keys)
+            batch = batch_of(step, self.identity, self._manager.group_of(layer), writing=True)
+            rows = step.rows_for(keys)
             check_shape(keys, "k", (rows, self.kv_heads, self.head_dim), "[tokens, kv_heads, head_dim]")
             check_shape(values, "v", (rows, self.kv_heads, self.value_dim), "[tokens, kv_heads, value_dim]")
             if self.values_in_keys and not same_elements(values, keys[..., : self.value_dim]):
                 raise ValueError("v must be None or k[..., :value_dim], as this cache has values_in_keys")
-            if self.place == CPU:
-                launches = transfer.launches(self.store.pages, batch, layer, (keys, values), writing=True)
-                submit("write", launches, (self.backlog,))
-            else:
-                launch = self.store.write(layer, keys, values, step.on_device())
-                submit_to_device("write", launch, transfer.admission(batch, layer, rows, True), (self.backlog,))
+            self.backend.write_step(self.local_store, layer, keys, values, batch, step.on_device(), (self.backlog,))
 
     def read(self, layer: int, sequence: int) -> tuple[Array, Array]:
         """Copies of a sequence's keys and values, [length, kv_heads, dim]: NumPy arrays, or tensors on its GPU.
@@ -230,43 +238,40 @@ class KVCache:
         """
         self.backlog.wait()
         with LOCK:
-            layer, source = self.check_layer(layer), self._find(sequence)
+            layer = self.check_layer(layer)
+            source = self._manager.find(sequence)
             if source.written[layer] < source.length:
                 raise source.member(0).unwritten(layer)
-            table, window = source.tables[self.tier_of(layer)], self.window_of(layer) or source.length
-            held = source.length - table.first * self.page_size
-            k, v = self.store.read(layer, table.pages[table.first :], held, source.tail_at(source.length))
-            return like(None, k[-window:] if window < held else k), like(None, v[-window:] if window < held else v)
+            table = source.tables[self._manager.group_of(layer)]
+            held_tokens = source.length - table.first * self.page_size
+            k, v = self.store.read(layer, table.pages[table.first :], held_tokens, source.tail_at(source.length))
+            window = self.window_of(layer)
+            if window and window < held_tokens:
+                k, v = k[-window:], v[-window:]
+            return like(None, k), like(None, v)
 
     def fork(self, sequence: int) -> int:
-        """A new sequence with the same tokens. They share pages until one of them adds to a shared page."""
+        """A new sequence with the same tokens. The two share their pages, with copy-on-write."""
         self.backlog.wait()
         with LOCK, deferred:
-            parent = self._find_written(sequence)
-            own = tails.forked(self.store, parent), parent.choices.forked()
-            child = self._sequences[self.new_sequence()]
-            child.tails, child.choices = own
-            child.length, child.written[:], child.home = parent.length, parent.length, parent.home
-            child.tables = [tier.forked(parent) for tier in self._tiers]
-            parent.note_fork()
-            return child.number
+            return self._manager.fork(self._manager.find_written(sequence)).number
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep only the first `length` tokens."""
         self.backlog.wait()
         with LOCK, deferred:
-            target = self._find(sequence)
-            if 0 < whole_number(length, "length", 0, target.length) < (least := self.shortest(sequence)):
+            target = self._manager.find(sequence)
+            length = whole_number(length, "length", 0, target.length)
+            least = self.shortest(sequence)
+            if 0 < length < least:
                 raise ValueError(f"length must be 0 or at least {least:,}, as a window has given up the earlier pages")
-            self._shrink(target, int(length), "truncated")
+            self._manager.shrink(target, length, "truncated")
 
     def free(self, sequence: int) -> None:
-        """Drop a sequence, and give up the pages that no other has."""
+        """Drop a sequence, and release the pages that no other sequence shares."""
         self.backlog.wait()
         with LOCK, deferred:
-            target = self._find(sequence)
-            self._shrink(target, 0, "freed")
-            del self._sequences[target.number]
+            self._manager.free(self._manager.find(sequence))
 
     def save(self, sequence: int, path: str | os.PathLike) -> None:
         """Write a sequence to a safetensors file. If that fails, or the process is killed, an old file stays whole."""
@@ -278,51 +283,43 @@ class KVCache:
             return self.restore(file)
 
     def save_with(self, sequence: int, path: str | os.PathLike, extras: saved.Extras, notes: saved.Notes) -> None:
-        """`save`, for a caller that adds tensors and texts to the file."""
+        """Like `save`, but add the caller's own tensors (`extras`) and metadata (`notes`) to the file."""
         self.backlog.wait()
         with LOCK:
-            saved.save(path, self._tokens_of(self._find_written(sequence)), self.model_id, extras, notes)
+            tokens = self._manager.stored_tokens(self._manager.find_written(sequence))
+            saved.save(path, tokens, self.model_id, extras, notes)
 
     def opened(self, path: str | os.PathLike) -> AbstractContextManager[saved.SavedFile]:
+        """The first half of `load`: open a file and check that it suits this cache."""
         return saved.opened(path, self.store, self.model_id, self.windows)
 
     def restore(self, file: saved.SavedFile) -> int:
-        """`load`, for a caller that reads more from the file."""
+        """The second half of `load`: read an open file into a new sequence."""
         self.backlog.wait()
         with LOCK, deferred:
-            sequence = self._before_first_saved(file)
-            self._widest.check_room([sequence], [file.length - sequence.length])
-            if self.formats.quantised:
-                tails.extend(self.store, [sequence], [file.length])
-            for tier, table in zip(self._tiers, sequence.tables, strict=True):
-                tier.add_pages(sequence, table.first, tier.pages_for(file.length))
-            sequence.length, self._sequences[sequence.number] = file.length, sequence
-            try:
-                file.restore(self._tokens_of(sequence))
-            except BaseException:
-                self.free(sequence.number)
-                raise
-            sequence.written[:] = file.length
-            return sequence.number
+            return self._manager.restore(file).number
 
     def pages_to_restore(self, file: saved.SavedFile) -> int:
-        sequence = self._before_first_saved(file)
-        return self._widest.pages_needed([sequence], [file.length - sequence.length])
+        """How many pages must be free for `restore`."""
+        return self._manager.pages_to_restore(file)
 
     def chosen_pages(self, layer: int, sequence: int) -> np.ndarray:
         """The pages, counted from the sequence's start, that its last sparse call in this layer attended to.
 
-        Int32 [1, kv_heads or q_heads, pages], by that call's scope. Without such a call, one row of all its pages.
+        The result is int32 [1, kv_heads or q_heads, pages], by that call's scope. Without such a call, it is one row
+        of all the sequence's pages.
         """
         self.backlog.wait()
         with LOCK:
-            layer, source = self.check_layer(layer), self._find(sequence)
+            layer = self.check_layer(layer)
+            source = self._manager.find(sequence)
             chosen = source.choices.attended(layer, self.page_size)
-            every = np.arange(self._widest.pages_for(source.length), dtype=np.int32)
-            return every[None] if chosen is None else chosen
+            if chosen is None:
+                return np.arange(self._manager.widest.pages_for(source.length), dtype=np.int32)[None]
+            return chosen
 
     def set_importance(self, layer: int, sequence: int, importance: Array, sparse: Sparse) -> None:
-        """Give the dynamic anchors and the shortlist of `sparse` each leading token's importance, [q_heads, tokens]."""
+        """Set the leading tokens' importance, [q_heads, tokens], for the dynamic anchors and shortlist of `sparse`."""
         self.check_sparse(sparse)
         self.require_whole("set_importance")
         if self.window_of(self.check_layer(layer)):
@@ -331,7 +328,9 @@ class KVCache:
         prior = prior_from(weights, lambda: self.read(layer, sequence)[0], self.store.shape, sparse)
         self.backlog.wait()
         with LOCK:
-            self._find(sequence).choices.set_prior(int(layer), prior)
+            self._manager.find(sequence).choices.set_prior(int(layer), prior)
+
+    # For Octavo's own ops and engine.
 
     def check_sparse(self, sparse: Sparse) -> Sparse:
         self.require_cpu("sparse decode")
@@ -340,11 +339,11 @@ class KVCache:
         return sparse
 
     def require_cpu(self, feature: str) -> None:
-        if self.place != CPU:
-            raise ValueError(f"{feature} runs only on the CPU, but the cache is on {self.place}")
+        if self.backend.device != CPU:
+            raise ValueError(f"{feature} runs only on the CPU, but the cache is on {self.backend.device}")
 
     def require_whole(self, feature: str) -> None:
-        if self.exchanges:
+        if self._is_sharded:
             raise ValueError(f"{feature} needs all of a sequence's pages, so it does not run on a sharded cache")
 
     def check_layer(self, layer: int) -> int:
@@ -353,74 +352,27 @@ class KVCache:
     def window_of(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
 
-    def tier_of(self, layer: int) -> int:
-        return self._tier_numbers[self.windows[layer]] if self.windows else 0
+    @property
+    def host_pages(self) -> AnyPages:
+        """The pages as the CPU's kernels take them, for a feature that has passed `require_cpu`."""
+        assert isinstance(self.local_store, HostStore)
+        return self.local_store.pages
 
     def attended_batch(self, step: Step, layer: int) -> PackedBatch:
-        return batch_of(step, self.identity, self.tier_of(layer) - len(self._tiers))  # the last of the step's
+        """The batch that attention reads in this layer. Those batches end the step's list, so count from its end."""
+        return batch_of(step, self.identity, self._manager.group_of(layer) - len(self._manager.groups))
 
-    def _allocate(self, shape: StoreShape) -> Any:
-        """A `HostStore` on the CPU, and a `DeviceStore` on a GPU."""
-        if self.place == CPU:
-            return HostStore(shape, self.formats, self.values_in_keys)
-        from octavo.gpu.store import DeviceStore
+    # `ShardedKVCache` overrides these three.
 
-        return DeviceStore(shape, self.formats[:2], self.values_in_keys, self.place)
+    def _new_stores(self, shape: StoreShape) -> tuple[Store, Store]:
+        """Allocate the pages. Returns `store` and `local_store`."""
+        store = self.backend.new_store(shape, self.formats, self.values_in_keys)
+        return store, store
 
-    def _blank(self) -> Sequence:
-        return Sequence(next(_sequence_numbers), self.layers, len(self._tiers), self.store.tokens_per_group)
+    def _new_layer_group(self, number: int, window: int | None, layers: Layers) -> LayerGroup:
+        return LayerGroup(number, window, layers, self.rewind, self.store)
 
-    def _before_first_saved(self, file: saved.SavedFile) -> Sequence:
-        """A sequence without pages, whose length is that of the tokens that windows have left out of the file."""
-        sequence = self._blank()
-        for tier, table in zip(self._tiers, sequence.tables, strict=True):
-            table.first = tier.first_column(file.length)
-        sequence.length = sequence.tables[0].first * self.page_size
-        return sequence
-
-    def _describe(self, members: list[Sequence], growth: list[int]) -> list[list[Member]]:
-        """The members of each of a step's batches."""
-        pairs = list(zip(members, growth, strict=True))
-        return [[each.member(count, tier.number) for each, count in pairs] for tier in self._tiers]
-
-    def _mirror(self, tokens: int, sequences: int, pages: int) -> Any:
-        return None if self.place == CPU else self.store.new_step(tokens, sequences, pages)
-
-    def _find(self, sequence: int) -> Sequence:
-        found = self._sequences.get(whole_number(sequence, "sequence", -1))
-        if found is None:
-            raise UnknownSequence(f"sequence {sequence} is not in this cache: it was freed, or belongs to another")
-        return found
-
-    def _find_written(self, sequence: int) -> Sequence:
-        found = self._find(sequence)
-        if found.written.min() < found.length:
-            raise found.member(0).unwritten(int(found.written.argmin()))
-        return found
-
-    def _tokens_of(self, sequence: Sequence) -> saved.Tokens:
-        tables = [sequence.tables[self.tier_of(layer)].pages for layer in range(self.layers)]
-        return saved.Tokens(
-            self.store, tables, sequence.length, lambda _: sequence.tail_at(sequence.length), self.windows
-        )
-
-    def _growth(self, sequences: Iterable[int], counts: Iterable[int]) -> tuple[list[Sequence], list[int]]:
-        if not isinstance(sequences, Iterable) or not isinstance(counts, Iterable):
-            raise TypeError("sequences and counts must be lists, as in extend([a, b], [512, 1])")
-        members, growth = list(map(self._find, sequences)), [whole_number(count, "counts", 0) for count in counts]
-        if len(members) != len(growth):
-            raise ValueError(f"there are {len(members)} sequences but {len(growth)} counts")
-        if len(set(members)) < len(members):
-            raise ValueError("sequences names the same sequence twice")
-        return members, growth
-
-    def _shrink(self, sequence: Sequence, length: int, change: str) -> None:
-        if self.formats.quantised:
-            tails.truncate(self.store, sequence, length, self.tier_of)
-        sequence.expire_step(change)
-        if length < sequence.length:
-            sequence.choices.truncate(length // self.page_size)
-        for tier in self._tiers:
-            tier.shrink(sequence, length)
-        sequence.length = length
-        np.minimum(sequence.written, length, out=sequence.written)
+    def _members_by_batch(self, sequences: list[Sequence], counts: list[int]) -> list[list[Member]]:
+        """The members of each batch of a step that has just added `counts` tokens to the sequences."""
+        pairs = list(zip(sequences, counts, strict=True))
+        return [[each.member(count, group.number) for each, count in pairs] for group in self._manager.groups]

@@ -1,141 +1,190 @@
-"""Which pages each sequence holds.
+"""Which pages each sequence holds: page tables, copy-on-write and sliding windows.
 
-The layers that have the same window are a *tier*, with its own free pages and its own table for each sequence.
-A layer's memory is committed as it is used, so one whose old pages are taken again stays small.
+The layers that have the same window form a `LayerGroup`, which has its own free pages and its own page table for each
+sequence. A layer's memory is committed as it is used, so a layer whose old pages are reused stays small.
 """
 
+import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from octavo.arguments import whole_number
+from octavo.backends.interface import Store
 from octavo.cache.allocator import PageAllocator
-from octavo.cache.step import Sequence, Table
+from octavo.cache.sequence import PageTable, Sequence
 from octavo.cpu.kv.pages import SHEET_TOKENS
 from octavo.errors import CacheFull
 
+Windows = tuple[int | None, ...]  # each layer's sliding window; empty if no layer has one
+Layers = slice | list[int]  # an index into the layer axis of a page
 
-def checked_windows(window: Any, layers: int) -> tuple[int | None, ...]:
-    """One for each layer, or none at all if no layer has one."""
-    listed = window if isinstance(window, list | tuple) else [window] * layers if window is not None else None
-    if listed is not None and len(listed) != layers:
+
+def checked_windows(window: Any, layers: int) -> Windows:
+    """`KVCache`'s argument `window` as one entry for each layer."""
+    if window is None:
+        return ()
+    listed = window if isinstance(window, list | tuple) else [window] * layers
+    if len(listed) != layers:
         raise ValueError(f"window must be one number, or one for each of the {layers:,} layers, not {len(listed):,}")
-    windows = tuple(None if each is None else whole_number(each, "window", 1) for each in listed or ())
+    windows = tuple(None if each is None else whole_number(each, "window", 1) for each in listed)
     return windows if any(windows) else ()
 
 
-def _unit(page_size: int) -> int:
-    return max(page_size, SHEET_TOKENS)  # attention reads whole blocks
+def layers_by_window(windows: Windows) -> dict[int | None, Layers]:
+    """The layers that have each window, with the widest window first."""
+    widths = sorted(set(windows), key=lambda window: window or math.inf, reverse=True)
+    if len(widths) <= 1:
+        return {windows[0] if windows else None: slice(None)}
+    return {width: [layer for layer, window in enumerate(windows) if window == width] for width in widths}
+
+
+def _release_unit(page_size: int) -> int:
+    """How many tokens a window releases at a time: whole pages, and whole blocks of keys as attention reads them."""
+    return max(page_size, SHEET_TOKENS)
 
 
 def first_kept(length: int, window: int | None, page_size: int) -> int:
-    """The first token that a sequence of this length needs, to go on from anywhere in its last page."""
-    unit = _unit(page_size)
-    return 0 if window is None else max(length - length % unit - window, 0) // unit * unit
+    """The first token that a sequence of this length must keep, to continue from any position in its last page."""
+    if window is None:
+        return 0
+    unit = _release_unit(page_size)
+    return max(length - length % unit - window, 0) // unit * unit
 
 
-class Tier:
-    def __init__(self, number: int, window: int | None, layers: slice | list[int], rewind: int, store: Any) -> None:
-        self.number, self.window, self._layers, self._rewind, self._store = number, window, layers, rewind, store
-        self.allocator: Any = PageAllocator(store.shape.pages)
-        self._page_size = store.shape.page_size
+class LayerGroup:
+    """The pages of the layers that share one window. `number` is its index in each sequence's `tables`.
+
+    Methods that take `sequences` and `counts` are about adding `counts[n]` tokens to `sequences[n]`.
+    """
+
+    def __init__(self, number: int, window: int | None, layers: Layers, rewind: int, store: Store) -> None:
+        self.number = number
+        self.window = window
+        self.allocator = PageAllocator(store.shape.pages)
         self.page_nbytes = sum(part[layers].nbytes for part in store.page(0))
+        self._layers = layers
+        self._rewind = rewind
+        self._store = store
+        self._page_size = store.shape.page_size
 
     @property
     def pages_in_use(self) -> int:
-        """In this process."""
+        """How many of this process's pages some sequence holds."""
         return self.allocator.pages - self.allocator.free
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
 
     def first_column(self, length: int) -> int:
+        """The first column of its page table that a sequence of this length must keep."""
         return first_kept(length, self.window, self._page_size) // self._page_size
 
-    def held(self, sequence: Sequence) -> list[int]:
+    def held_pages(self, sequence: Sequence) -> list[int]:
         table = sequence.tables[self.number]
         return table.pages[table.first : self.pages_for(sequence.length)].tolist()
 
     def shortest(self, sequence: Sequence) -> int:
         """The least length, other than 0, for which the sequence still has every page that it needs."""
-        first, unit = sequence.tables[self.number].first * self._page_size, _unit(self._page_size)
-        return first and -(-(first + (self.window or 0)) // unit) * unit
+        first_token = sequence.tables[self.number].first * self._page_size
+        if first_token == 0:
+            return 0
+        unit = _release_unit(self._page_size)
+        return -(-(first_token + (self.window or 0)) // unit) * unit
 
-    def pages_needed(self, members: list[Sequence], growth: list[int]) -> int:
-        pairs, (copied, freed) = zip(members, growth, strict=True), self._copied_and_freed(members, growth)
-        added = sum(self.pages_for(member.length + count) - self.pages_for(member.length) for member, count in pairs)
+    def pages_needed(self, sequences: list[Sequence], counts: list[int]) -> int:
+        """How many pages must be free for `grow`."""
+        copied, freed = self._copied_and_freed(sequences, counts)
+        added = sum(
+            self.pages_for(sequence.length + count) - self.pages_for(sequence.length)
+            for sequence, count in zip(sequences, counts, strict=True)
+        )
         return max(added + len(copied) - len(freed), 0)
 
-    def check_room(self, members: list[Sequence], growth: list[int]) -> None:
-        if (needed := self.pages_needed(members, growth)) > self.allocator.free:
+    def check_room(self, sequences: list[Sequence], counts: list[int]) -> None:
+        needed = self.pages_needed(sequences, counts)
+        if needed > self.allocator.free:
             raise CacheFull(
-                f"{sum(growth):,} more tokens need {needed:,} pages of {self._page_size}, "
+                f"{sum(counts):,} more tokens need {needed:,} pages of {self._page_size}, "
                 f"but {self.allocator.free:,} of {self.allocator.pages:,} are free"
             )
 
-    def grow(self, members: list[Sequence], growth: list[int]) -> None:
-        for sequence in members if self.window else ():
-            for page in self._outgrown(sequence):
-                self.allocator.release(page)
-                sequence.tables[self.number].first += 1
-        for sequence, count in zip(members, growth, strict=True):
-            table, held = sequence.tables[self.number], self.pages_for(sequence.length)
-            shared = self._open_page(sequence, count)
-            if shared is not None and self.allocator.owners(shared) > 1:
-                own = self._take(sequence, held - 1)
-                for copy, original in zip(self._store.page(own), self._store.page(shared), strict=True):
-                    copy[self._layers] = original[self._layers]
-                table.pages[held - 1] = own  # last, as a stream may be reading the table
-                self.allocator.release(shared)
-            self.add_pages(sequence, held, self.pages_for(sequence.length + count))
+    def grow(self, sequences: list[Sequence], counts: list[int]) -> None:
+        """Release the pages that have left the window, then give the new tokens pages that no fork shares.
+
+        The caller has checked that there is room, and updates the sequences' lengths afterwards.
+        """
+        if self.window:
+            for sequence in sequences:
+                for page in self._pages_outside_window(sequence):
+                    self.allocator.release(page)
+                    sequence.tables[self.number].first += 1
+        for sequence, count in zip(sequences, counts, strict=True):
+            columns = self.pages_for(sequence.length)
+            last_page = self._page_written_next(sequence, count)
+            if last_page is not None and self.allocator.owners(last_page) > 1:
+                self._copy_on_write(sequence, columns - 1, last_page)
+            self.add_pages(sequence, columns, self.pages_for(sequence.length + count))
 
     def add_pages(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Allocate a page for each column from `start` up to `stop`."""
         table = sequence.tables[self.number]
         if stop > len(table.pages):
             table.pages = np.resize(table.pages, 2 * stop)
         if stop > start:
-            table.pages[start:stop] = [self._take(sequence, column) for column in range(start, stop)]
+            table.pages[start:stop] = [self._allocate(sequence, column) for column in range(start, stop)]
 
-    def forked(self, parent: Sequence) -> Table:
-        for page in self.held(parent):
+    def forked(self, parent: Sequence) -> PageTable:
+        """A page table that shares all the parent's pages."""
+        for page in self.held_pages(parent):
             self.allocator.share(page)
         table = parent.tables[self.number]
-        return Table(table.pages[: self.pages_for(parent.length)].copy(), table.first)
+        return PageTable(table.pages[: self.pages_for(parent.length)].copy(), table.first)
 
     def shrink(self, sequence: Sequence, length: int) -> None:
+        """Release the pages that lie wholly past `length`."""
         table = sequence.tables[self.number]
-        for page in table.pages[max(self.pages_for(length), table.first) : self.pages_for(sequence.length)].tolist():
+        start = max(self.pages_for(length), table.first)
+        for page in table.pages[start : self.pages_for(sequence.length)].tolist():
             self.allocator.release(page)
-        table.first = table.first if length else 0
+        if length == 0:
+            table.first = 0
 
-    def _take(self, sequence: Sequence, column: int) -> int:
+    def _allocate(self, sequence: Sequence, column: int) -> int:
+        """Take a page for this column. A sharded cache overrides this to choose the page's rank."""
         return self.allocator.take()
 
-    def _copied_and_freed(self, members: list[Sequence], growth: list[int]) -> tuple[list[int], list[int]]:
-        """The shared pages that the growth would copy, once for each copy, and the pages that windows would free."""
+    def _copy_on_write(self, sequence: Sequence, column: int, shared: int) -> None:
+        own = self._allocate(sequence, column)
+        for copy, original in zip(self._store.page(own), self._store.page(shared), strict=True):
+            copy[self._layers] = original[self._layers]
+        # The table changes only after the copy is complete, because a stream may be reading through it.
+        sequence.tables[self.number].pages[column] = own
+        self.allocator.release(shared)
+
+    def _copied_and_freed(self, sequences: list[Sequence], counts: list[int]) -> tuple[list[int], list[int]]:
+        """The shared pages that `grow` would copy, once for each copy, and the pages that the window would free."""
         owners = self.allocator.owners
-        shared = [page for page in map(self._open_page, members, growth) if page is not None and owners(page) > 1]
-        writers = Counter(shared) if shared else {}
-        leavers = Counter(page for member in members for page in self._outgrown(member)) if self.window else {}
-        # A page's last remaining owner writes in place.
-        copied = [page for page, count in writers.items() for _ in range(min(count, owners(page) - 1))]
-        return copied, [page for page, count in leavers.items() if count == owners(page)]
+        written_next = map(self._page_written_next, sequences, counts)
+        shared = [page for page in written_next if page is not None and owners(page) > 1]
+        copied = []
+        if shared:
+            for page, writers in Counter(shared).items():
+                copied += [page] * min(writers, owners(page) - 1)  # a page's last remaining owner writes in place
+        freed = []
+        if self.window:
+            releases = Counter(page for sequence in sequences for page in self._pages_outside_window(sequence))
+            freed = [page for page, count in releases.items() if count == owners(page)]
+        return copied, freed
 
-    def _open_page(self, sequence: Sequence, count: int) -> int | None:
-        """The part-filled page that `count` more tokens would write to, if any."""
-        full_pages, tokens_over = divmod(sequence.length, self._page_size)
-        return int(sequence.tables[self.number].pages[full_pages]) if count and tokens_over else None
+    def _page_written_next(self, sequence: Sequence, count: int) -> int | None:
+        """The part-filled page that `count` more tokens would write to, if there is one."""
+        full_pages, remainder = divmod(sequence.length, self._page_size)
+        return int(sequence.tables[self.number].pages[full_pages]) if count and remainder else None
 
-    def _outgrown(self, sequence: Sequence) -> list[int]:
+    def _pages_outside_window(self, sequence: Sequence) -> list[int]:
+        """The pages that the sequence holds but would not need even after being rewound."""
         table = sequence.tables[self.number]
-        return table.pages[table.first : self.first_column(max(sequence.length - self._rewind, 0))].tolist()
-
-
-def tiers_for(windows: tuple[int | None, ...], rewind: int, store: Any, kind: type[Tier]) -> list[Tier]:
-    """The widest comes first. It holds every token that the others do, so it is the one that runs out of pages."""
-    widths = sorted(set(windows), key=lambda window: -(window or np.inf))
-    if len(widths) <= 1:
-        return [kind(0, windows[0] if windows else None, slice(None), rewind, store)]
-    members = [[layer for layer, window in enumerate(windows) if window == width] for width in widths]
-    return [kind(number, *each, rewind, store) for number, each in enumerate(zip(widths, members, strict=True))]
+        rewound_length = max(sequence.length - self._rewind, 0)
+        return table.pages[table.first : self.first_column(rewound_length)].tolist()

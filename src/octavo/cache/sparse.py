@@ -10,11 +10,21 @@ SCOPES = "layer", "kv_head", "q_head"
 _MOST_TOKENS = 1 << 40
 _DEFAULT_BUDGET = 0.125
 _DEFAULT_RESCORE = 2.5
-_MOST_RESCORE = 1e6  # beyond which every page is a candidate anyway
+_MOST_RESCORE = 1e6  # beyond this, every page is a candidate anyway
+_WHOLE_NUMBER_BOUNDS = {
+    "first": (0, _MOST_TOKENS),
+    "local": (0, _MOST_TOKENS),
+    "dense_layers": (0, _MOST_TOKENS),
+    "layer_step": (1, _MOST_TOKENS),
+    "token_step": (1, _MOST_TOKENS),
+    "anchor_keys": (1, 1024),
+    "max_queries": (1, 1024),
+}
 
 
 def _share(value: object, name: str) -> float:
-    if not 0 < (share := finite_number(value, name)) <= 1:
+    share = finite_number(value, name)
+    if not 0 < share <= 1:
         raise ValueError(f"{name} must be a share above 0 and at most 1, not {value!r}")
     return share
 
@@ -29,7 +39,7 @@ class Sparse:
     budget: float | None = None
     _: KW_ONLY
     tokens: int | None = None
-    first: int = 64  # tokens
+    first: int = 64  # this and `local` count tokens
     local: int = 64
     anchor: str = "blend"
     anchor_keys: int = 4
@@ -48,21 +58,24 @@ class Sparse:
         for name, choices in ("anchor", ANCHORS), ("scope", SCOPES):
             if getattr(self, name) not in list(choices):
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
-        fields = vars(self)
-        fields["budget"] = _DEFAULT_BUDGET if self.budget is self.tokens is None else self.budget
-        for name in "budget", "shortlist":
-            fields[name] = None if fields[name] is None else _share(fields[name], name)
+        fields = vars(self)  # the class is frozen, so checked values go straight into its dictionary
+        if self.tokens is None:
+            fields["budget"] = _DEFAULT_BUDGET if self.budget is None else _share(self.budget, "budget")
+        else:
+            fields["tokens"] = whole_number(self.tokens, "tokens", 1, _MOST_TOKENS)
+        if self.shortlist is not None:
+            fields["shortlist"] = _share(self.shortlist, "shortlist")
         if self.rescore is not None:
             fields["rescore"] = min(finite_number(self.rescore, "rescore", 1), _MOST_RESCORE)
-        bounds = dict.fromkeys(["first", "local", "dense_layers"], (0, _MOST_TOKENS))
-        bounds |= dict.fromkeys(["tokens", "layer_step", "token_step"], (1, _MOST_TOKENS))
-        for name, (least, most) in (bounds | dict.fromkeys(["anchor_keys", "max_queries"], (1, 1024))).items():
-            if fields[name] is not None or name != "tokens":
-                fields[name] = whole_number(fields[name], name, least, most)
+        for name, (least, most) in _WHOLE_NUMBER_BOUNDS.items():
+            fields[name] = whole_number(fields[name], name, least, most)
 
     @property
     def candidates(self) -> float:
-        """For each page of the budget. KTransformers' anchors choose by themselves, unless they are told otherwise."""
+        """How many pages are scored again on their keys, for each page of the budget. 1 means no second scoring.
+
+        By default only the anchor "blend" rescores. The others are KTransformers' anchors, which select on their own.
+        """
         return self.rescore or (_DEFAULT_RESCORE if self.anchor == "blend" else 1)
 
     @property
@@ -70,22 +83,32 @@ class Sparse:
         return self.anchor == "dynamic" or self.shortlist is not None
 
     def head_groups(self, kv_heads: int, query_heads: int) -> int:
+        """How many groups of query heads each select their own pages."""
         return head_groups_in(self.scope, kv_heads, query_heads)
 
     def policy(self, layer: int, page_size: int, head_groups: int) -> dict[str, Any]:
-        """The fields of the kernels' `Policy`."""
-        budget, first, local = (-(-tokens // page_size) for tokens in (self.tokens or 0, self.first, self.local))
-        source = layer - (layer - self.dense_layers) % self.layer_step
+        """The fields of the kernels' `Policy` record for a call in this layer."""
+        selecting_layer = layer - (layer - self.dense_layers) % self.layer_step  # whose pages this layer uses
         return {
-            **{"picks": -1, "share": self.budget or 0.0, "pages": budget, "first_pages": first, "local_pages": local},
-            **{"most_queries": self.max_queries, "candidates": self.candidates, "head_groups": head_groups},
-            **{"normalised": self.anchor == "blend", "recalls": bool(self.recall), "token_step": self.token_step},
-            **{"slot": layer, "source_slot": source, "may_choose": layer == source},
+            "picks": -1,  # as many as the budget leaves room for
+            "share": self.budget or 0.0,
+            "pages": -(-(self.tokens or 0) // page_size),
+            "first_pages": -(-self.first // page_size),
+            "local_pages": -(-self.local // page_size),
+            "most_queries": self.max_queries,
+            "candidates": self.candidates,
+            "head_groups": head_groups,
+            "normalised": self.anchor == "blend",
+            "recalls": bool(self.recall),
+            "token_step": self.token_step,
+            "slot": layer,
+            "source_slot": selecting_layer,
+            "may_choose": layer == selecting_layer,
         }
 
 
 def head_groups_in(scope: str, kv_heads: int, query_heads: int) -> int:
-    return (1, kv_heads, query_heads)[SCOPES.index(scope)]
+    return {"layer": 1, "kv_head": kv_heads, "q_head": query_heads}[scope]
 
 
 def checked_sparse(sparse: object) -> Sparse:

@@ -1,40 +1,51 @@
-"""The open pages of a quantised cache.
+"""The lifetime of a quantised cache's tails.
 
-A store seals `tokens_per_group` together: it quantises them once they are all there, in each layer as that is written.
-Until then they are in a *tail*, in floats. A sequence keeps a tail until every layer has filled it, and its step can
-no longer be written again. Tails are numbered by their place in the sequence.
+A store quantises a group of `tokens_per_group` tokens together, in each layer as soon as the group's last token is
+written there. Until then the group's tokens are kept as floats in a *tail*. A sequence keeps a tail until every layer
+has filled it and the step that did so can no longer be written again. Tail `n` holds the sequence's `n`th group.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from octavo.cache.step import Sequence
+from octavo.backends.interface import Store, Tail
+from octavo.cache.sequence import Sequence
 
 
-def extend(store: Any, sequences: list[Sequence], lengths: list[int]) -> None:
-    kept, size = [], store.tokens_per_group
+def extend(store: Store, sequences: list[Sequence], lengths: list[int]) -> None:
+    """Drop the tails that every layer has filled, and give a tail to each new length that ends inside a group.
+
+    No sequence changes until all the tails have been allocated, so running out of memory changes nothing.
+    """
+    group_size = store.tokens_per_group
+    new_tails = []
     for sequence, length in zip(sequences, lengths, strict=True):
-        filled, (last, over) = int(sequence.written.min()) // size, divmod(length, size)
-        kept.append({number: tail for number, tail in sequence.tails.items() if number >= filled})
-        if over and last not in kept[-1]:
-            kept[-1][last] = store.new_tail()
-    for sequence, own in zip(sequences, kept, strict=True):
-        sequence.tails = own
+        filled_groups = int(sequence.written.min()) // group_size
+        kept = {number: tail for number, tail in sequence.tails.items() if number >= filled_groups}
+        last_group, remainder = divmod(length, group_size)
+        if remainder and last_group not in kept:
+            kept[last_group] = store.new_tail()
+        new_tails.append(kept)
+    for sequence, kept in zip(sequences, new_tails, strict=True):
+        sequence.tails = kept
 
 
-def forked(store: Any, parent: Sequence) -> dict[int, Any]:
+def forked(store: Store, parent: Sequence) -> dict[int, Tail]:
+    """The tails for a fork of `parent`. Tails are never shared, so the fork gets a copy of the last one."""
     tail = parent.tail_at(parent.length)
     return {} if tail is None else {parent.length // store.tokens_per_group: store.new_tail(tail)}
 
 
-def truncate(store: Any, sequence: Sequence, length: int, tier_of: Callable[[int], int]) -> None:
-    """Cutting into sealed tokens whose tail has gone decodes them, so they will be quantised a second time."""
-    size = store.tokens_per_group
-    last, over = divmod(length, size)
-    kept = {number: tail for number, tail in sequence.tails.items() if number * size < length}
-    if over and last not in kept:
-        kept[last] = store.new_tail()
+def truncate(store: Store, sequence: Sequence, length: int, layer_group_of: Callable[[int], int]) -> None:
+    """Drop the tails past `length`, and make sure that the group that it cuts has one.
+
+    If that group's tail has already gone, its tokens are dequantised into a new one, and will be quantised again.
+    """
+    group_size = store.tokens_per_group
+    last_group, remainder = divmod(length, group_size)
+    kept = {number: tail for number, tail in sequence.tails.items() if number * group_size < length}
+    if remainder and last_group not in kept:
+        kept[last_group] = store.new_tail()
         for layer, written in enumerate(sequence.written.tolist()):
-            if written // size > last:
-                store.reopen(layer, sequence.tables[tier_of(layer)].pages, length, kept[last])
+            if written // group_size > last_group:
+                store.reopen(layer, sequence.tables[layer_group_of(layer)].pages, length, kept[last_group])
     sequence.tails = kept

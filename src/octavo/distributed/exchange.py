@@ -6,54 +6,69 @@ from functools import lru_cache, partial
 from typing import Any
 
 from octavo.arrays import as_operand
-from octavo.cpu.runtime.pool import python_launch
-from octavo.devices import CPU, INTERPRETER
+from octavo.backends.interface import AnyBackend
+from octavo.devices import Operand
 from octavo.distributed.ranks import Ranks, digest_of
-from octavo.execution.dispatch import refuse_in_capture, submit, submit_to_device
+from octavo.execution.dispatch import refuse_in_capture
 from octavo.formats import F32
 from octavo.scoring import Scoring
 
-_HEADER_FLOATS = 16  # a digest, padded to a cache line
+_HEADER_FLOATS = 16  # an int64 digest, padded to a cache line
 _KEPT_SHAPES = 2
 
 
 class Exchange:
-    """The buffers for states of one shape. Layers take turns in them."""
+    """The buffers for outputs of one shape, which all the layers use in turn.
 
-    def __init__(self, ranks: Ranks, device: str, shape: tuple[int, ...]) -> None:
-        self.rank, self._ranks, self._device, self._shape = ranks.rank, ranks, device, shape
-        torch, numbers, rows = sys.modules["torch"], math.prod(shape), math.prod(shape[:-1])
-        size = _HEADER_FLOATS + -(-(numbers + rows) // _HEADER_FLOATS) * _HEADER_FLOATS
-        self.packet_bytes = size * F32.bytes
-        with torch.inference_mode(False):  # or else they could be changed only in that mode
-            buffers = torch.zeros((2, ranks.size, size), dtype=torch.float32, device=ranks.device)
+    Each rank sends one float32 packet: a header, its output, its LSE, and padding to a whole cache line. Attention
+    writes to `own_output` and `own_lse`. After the exchange, `outputs` and `lses` hold every rank's state.
+    """
+
+    def __init__(self, ranks: Ranks, backend: AnyBackend, shape: tuple[int, ...]) -> None:
+        self.rank = ranks.rank
+        self._ranks = ranks
+        self._backend = backend
+        self._shape = shape
+        torch = sys.modules["torch"]
+        state_floats = math.prod(shape) + math.prod(shape[:-1])
+        packet_floats = _HEADER_FLOATS + -(-state_floats // _HEADER_FLOATS) * _HEADER_FLOATS
+        self.packet_bytes = packet_floats * F32.bytes
+        with torch.inference_mode(False):  # tensors that are made in inference mode can be changed only in that mode
+            buffers = torch.zeros((2, ranks.size, packet_floats), dtype=torch.float32, device=ranks.device)
             self._outgoing, self._incoming = buffers
             self._own_digest, self._digests = buffers.view(torch.int64)[..., 0]
-        states = [packet[_HEADER_FLOATS:] for packet in (self._outgoing[0], *self._incoming)]
-        self.own_output, *self.outputs = (as_operand(each[:numbers].view(shape), "", device) for each in states)
-        self.own_lse, *self.lses = (as_operand(each[numbers:][:rows].view(shape[:-1]), "", device) for each in states)
+        self.own_output, self.own_lse = self._state_in(self._outgoing[0])
+        states = [self._state_in(packet) for packet in self._incoming]
+        self.outputs = [output for output, _ in states]
+        self.lses = [lse for _, lse in states]
 
     def submit(self, layer: int, scoring: Scoring) -> None:
+        """Submit the exchange as an op. It fails unless all the ranks have the same layer, shape and options."""
         options = [each if isinstance(each, int | float | None) else each.shape for each in scoring]
-        swap = partial(self.swap, digest_of(layer, self._shape, options))
-        if self._device == CPU:
-            submit("exchange", [python_launch(swap)])
-        else:
-            from octavo.gpu.launch import DeviceLaunch
-
-            submit_to_device("exchange", DeviceLaunch(self._device).doing(lambda _: swap()))
+        self._backend.call_python("exchange", partial(self.swap, digest_of(layer, self._shape, options)))
 
     def swap(self, digest: int) -> None:
+        """Exchange the packets now, and check that every rank sent this digest."""
         self._own_digest.fill_(digest ^ self._ranks.agreed)
         self._ranks.swap(self._outgoing, self._incoming)
         self._ranks.check_digests("attention", self._digests.tolist())
 
+    def _state_in(self, packet: Any) -> tuple[Operand, Operand]:
+        """Views of the output and the LSE in a packet."""
+        lse_start = _HEADER_FLOATS + math.prod(self._shape)
+        output = packet[_HEADER_FLOATS:lse_start].view(self._shape)
+        lse = packet[lse_start : lse_start + math.prod(self._shape[:-1])].view(self._shape[:-1])
+        return as_operand(output, "", self._backend.device), as_operand(lse, "", self._backend.device)
+
 
 class Exchanges:
-    def __init__(self, ranks: Ranks, device: str) -> None:
-        self._device, self._of_shape = device, lru_cache(_KEPT_SHAPES)(partial(Exchange, ranks, device))
+    """Keeps the `Exchange` for each of the most recent shapes of output."""
 
-    def of(self, shape: tuple[int, ...]) -> Any:
-        if self._device not in (CPU, INTERPRETER):  # a CUDA graph could not stop for the time-out or the digests
+    def __init__(self, ranks: Ranks, backend: AnyBackend) -> None:
+        self._backend = backend
+        self._of_shape = lru_cache(_KEPT_SHAPES)(partial(Exchange, ranks, backend))
+
+    def of(self, shape: tuple[int, ...]) -> Exchange:
+        if not self._backend.captures_python:  # a CUDA graph could not stop to check the time-out or the digests
             refuse_in_capture("attention over a sharded cache on a GPU")
         return self._of_shape(shape)

@@ -1,90 +1,95 @@
-"""One rank's pages, seen as all of them.
+"""A store that takes global page numbers, but holds only one rank's pages.
 
-The other ranks' pages all stand for one *scrap* page, which nothing attends to. So writing needs no kernel of its own.
+Every page of another rank maps to one local *scrap* page, which nothing attends to. So the ordinary kernels can write
+all of a step's tokens, and only those that belong to this rank are kept.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from octavo.arrays import like
+from octavo.backends.interface import Store, Tail
 from octavo.cpu.kv.pages import StoreShape
-from octavo.devices import DeviceArray
+from octavo.devices import DeviceArray, Operand
 from octavo.distributed.ranks import Ranks
 from octavo.snapshots import Side
 
 
 class ShardedStore:
-    """It has the methods of the `HostStore` or `DeviceStore` inside it. Every rank must read it together."""
+    """A `Store` around this rank's `local` one. `read` and `snapshot` are collectives, which every rank must call."""
 
-    def __init__(self, shape: StoreShape, ranks: Ranks, allocate: Callable[[StoreShape], Any]) -> None:
-        self.ranks, self._scrap = ranks, -(-shape.pages // ranks.size)
-        self.shape = shape._replace(pages=self._scrap * ranks.size)
-        self._own = allocate(shape._replace(pages=self._scrap + 1))
+    def __init__(self, shape: StoreShape, ranks: Ranks, allocate: Callable[[StoreShape], Store]) -> None:
+        pages_per_rank = -(-shape.pages // ranks.size)
+        self.shape = shape._replace(pages=pages_per_rank * ranks.size)
+        self.local = allocate(shape._replace(pages=pages_per_rank + 1))
+        self.formats = self.local.formats
+        self.values_in_keys = self.local.values_in_keys
+        self.tokens_per_group = self.local.tokens_per_group
+        self._ranks = ranks
+        self._scrap_page = pages_per_rank
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
-
-    def own_numbers(self, pages: np.ndarray) -> np.ndarray:
-        numbers, holders = np.divmod(pages, self.ranks.size)
-        numbers[holders != self.ranks.rank] = self._scrap
+    def local_numbers(self, pages: np.ndarray) -> np.ndarray:
+        """Translate global page numbers into those of the local store."""
+        numbers, holders = np.divmod(pages, self._ranks.size)
+        numbers[holders != self._ranks.rank] = self._scrap_page
         return numbers
 
-    def page(self, number: int) -> list:
-        return self._own.page(int(self.own_numbers(np.array([number]))[0]))
+    def page(self, number: int) -> Sequence[Any]:
+        return self.local.page(int(self.local_numbers(np.array([number]))[0]))
 
-    def new_step(self, tokens: int, sequences: int, pages: int) -> Any:
-        return self._own.new_step(tokens, sequences, pages, sharded=True)
+    def new_tail(self, original: Tail | None = None) -> Tail:
+        return self.local.new_tail(original)
 
-    def reopen(self, layer: int, table: np.ndarray, position: int, tail: Any) -> None:
-        self._own.reopen(layer, self._own_table(table, position), position, tail)
+    def reopen(self, layer: int, table: np.ndarray, position: int, tail: Tail) -> None:
+        self.local.reopen(layer, self._local_table(table, position), position, tail)
 
-    def read(self, layer: int, table: np.ndarray, length: int, tail: Any) -> list:
-        parts, holders = (
-            self._own.read(layer, self._own_table(table, length), length, tail),
-            self._holders(table, length),
-        )
-        self.ranks.agree("read", layer, length, self._used(table, length))
-        for part in parts:
-            self._complete(part, holders)
-        return parts
+    def read(self, layer: int, table: np.ndarray, length: int, tail: Tail | None) -> Sequence[Operand]:
+        keys_and_values = self.local.read(layer, self._local_table(table, length), length, tail)
+        holders = self._rank_of_each_token(table, length)
+        self._ranks.agree("read", layer, length, self._used_pages(table, length))
+        for tokens in keys_and_values:
+            self._gather_rows(tokens, holders)
+        return keys_and_values
 
-    def snapshot(self, layer: int, table: np.ndarray, length: int, tail: Any) -> list[Side]:
-        sides = self._own.snapshot(layer, self._own_table(table, length), length, tail)
-        self.ranks.agree("save", layer, length, self._used(table, length))
-        holders = self._holders(table, length)
-        for body, opened, ranges in sides:
-            self._complete(body, holders[: len(body)])
-            if opened is not None:
-                self._complete(opened, holders[len(body) :])
-            if ranges is not None:
-                self._complete(ranges, holders[: len(body) : self.tokens_per_group])
+    def snapshot(self, layer: int, table: np.ndarray, length: int, tail: Tail | None) -> list[Side]:
+        sides = self.local.snapshot(layer, self._local_table(table, length), length, tail)
+        self._ranks.agree("save", layer, length, self._used_pages(table, length))
+        holders = self._rank_of_each_token(table, length)
+        for side in sides:
+            body_tokens = len(side.body)
+            self._gather_rows(side.body, holders[:body_tokens])
+            if side.open is not None:
+                self._gather_rows(side.open, holders[body_tokens:])
+            if side.ranges is not None:
+                self._gather_rows(side.ranges, holders[: body_tokens : self.tokens_per_group])
         return sides
 
-    def restore(self, layer: int, table: np.ndarray, sides: list[Side], tail: Any) -> None:
-        self._own.restore(layer, self._own_table(table, len(sides[0].body)), sides, tail)
+    def restore(self, layer: int, table: np.ndarray, sides: list[Side], tail: Tail | None) -> None:
+        self.local.restore(layer, self._local_table(table, len(sides[0].body)), sides, tail)
 
-    def _own_table(self, table: np.ndarray, position: int) -> np.ndarray:
-        """Up to the page of this position."""
-        return self.own_numbers(table[: position // self.shape.page_size + 1])
+    def _local_table(self, table: np.ndarray, position: int) -> np.ndarray:
+        """The page table in local numbers, up to and including the page that holds this position."""
+        return self.local_numbers(table[: position // self.shape.page_size + 1])
 
-    def _used(self, table: np.ndarray, tokens: int) -> bytes:
+    def _used_pages(self, table: np.ndarray, tokens: int) -> bytes:
+        """The part of the page table that holds these tokens, for the ranks to compare."""
         return table[: -(-tokens // self.shape.page_size)].tobytes()
 
-    def _holders(self, table: np.ndarray, tokens: int) -> np.ndarray:
-        """The rank of each token."""
-        return table[np.arange(tokens) // self.shape.page_size] % self.ranks.size
+    def _rank_of_each_token(self, table: np.ndarray, tokens: int) -> np.ndarray:
+        return table[np.arange(tokens) // self.shape.page_size] % self._ranks.size
 
-    def _complete(self, array: Any, holders: np.ndarray) -> None:
-        """Fill in the rows that other ranks hold."""
+    def _gather_rows(self, array: Operand, holders: np.ndarray) -> None:
+        """Overwrite each row `n` of `array` with that row from rank `holders[n]`."""
         if not len(holders):
             return
         torch = sys.modules["torch"]
         rows = array.tensor if isinstance(array, DeviceArray) else like(torch.empty(0), array)
-        places = [torch.from_numpy(np.flatnonzero(holders == rank)) for rank in range(self.ranks.size)]
-        own = rows.new_zeros((max(map(len, places)), *rows.shape[1:]))
-        own[: len(places[self.ranks.rank])] = rows[places[self.ranks.rank]]
-        for held, theirs in zip(places, self.ranks.gathered(own), strict=True):
-            rows[held] = theirs[: len(held)]
+        rows_by_rank = [torch.from_numpy(np.flatnonzero(holders == rank)) for rank in range(self._ranks.size)]
+        own_rows = rows_by_rank[self._ranks.rank]
+        message = rows.new_zeros((max(map(len, rows_by_rank)), *rows.shape[1:]))  # padded to the same size on all ranks
+        message[: len(own_rows)] = rows[own_rows]
+        for their_rows, their_message in zip(rows_by_rank, self._ranks.gathered(message), strict=True):
+            rows[their_rows] = their_message[: len(their_rows)]

@@ -1,1 +1,1 @@
-"""The public functions and layers. Each checks its arguments once, then runs launches."""
+"""The public functions and layers. Each checks its arguments once, and then hands the work to its device's backend."""

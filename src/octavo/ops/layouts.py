@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
 from octavo.arguments import whole_number
 from octavo.arrays import FLOAT_DTYPES, Array, as_operand, check_shape
-from octavo.cpu.kv.strided import paged
-from octavo.cpu.kv.tables import TableBatch
-from octavo.devices import CPU, Operand
+from octavo.backends import backend_for
+from octavo.backends.interface import CallerTables, OperandT, PageGrid, Pool
+from octavo.devices import Operand
 from octavo.execution.dispatch import indices
 
-# The axes of the keys and of the values.
+# For each layout, the axes of the keys and then those of the values. vLLM's keys split the dimension into chunks.
 LAYOUTS = {"NHD": ("PNHD", "PNHD"), "HND": ("PHND", "PHND"), "vllm": ("PHCND", "PHDN")}
 _AXIS_NAMES = {"P": "pages", "N": "page_size", "H": "kv_heads", "D": "dim", "C": "chunks"}
 _MOST_PAGES = (1 << 31) - 1
@@ -21,68 +20,90 @@ _MOST_PAGES = (1 << 31) - 1
 Indices = Array | Sequence
 
 
-def caller_pages(
-    given: Sequence[Array], layout: str, most_dims: int, dtypes: Collection[np.dtype] = FLOAT_DTYPES, device: str = ""
-) -> tuple[list[Any], list[Any]]:
-    """The keys and the values, or the keys alone: as operands, and as their device's `Paged`."""
-    if layout not in list(LAYOUTS):
+def checked_pools(
+    given: Sequence[Array], layout: str, max_dim: int, dtypes: Collection[np.dtype] = FLOAT_DTYPES, device: str = ""
+) -> tuple[list[Operand], list[Pool]]:
+    """Check the caller's key pages and, if they are given, its value pages.
+
+    Returns them as operands, and as their backend describes them. `device` is the call's, if that is known yet.
+    """
+    if layout not in list(LAYOUTS):  # a list, so that an unhashable layout gets this error too
         raise ValueError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, not {layout!r}")
-    arrays, parts = list[Any](), list[Any]()
+    arrays: list[Operand] = []
+    pools: list[Pool] = []
     for name, pages, axes in zip(("k_pages", "v_pages"), given, LAYOUTS[layout], strict=False):
-        arrays.append(array := as_operand(pages, name, device, dtypes))
+        array = as_operand(pages, name, device, dtypes)
         device = array.device
         if array.ndim != len(axes) or 0 in array.shape[1:] or len(array) > _MOST_PAGES:
             wanted = ", ".join(_AXIS_NAMES[axis] for axis in axes)
             raise ValueError(f"{name} has shape {array.shape}, but in layout {layout!r} must be [{wanted}]")
-        if device == CPU:
-            parts.append(paged(array, axes, are_keys=not parts))
-        else:
-            from octavo.gpu import pages as gpu
-
-            parts.append(gpu.paged(array.tensor, axes))
-        whole_number(parts[-1].dim, f"the dim of {name}", 1, most_dims)
-    if parts[0][1:4] != parts[-1][1:4]:
+        pool = backend_for(device).describe_pool(array, axes, are_keys=name == "k_pages")
+        whole_number(pool.dim, f"the dim of {name}", 1, max_dim)
+        arrays.append(array)
+        pools.append(pool)
+    keys, values = pools[0], pools[-1]
+    if keys.page_count != values.page_count or keys.page_size != values.page_size or keys.heads != values.heads:
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise ValueError(f"k_pages and v_pages have shapes {shapes}, which differ in pages, page_size or kv_heads")
-    return arrays, parts
+    return arrays, pools
 
 
-def table_batch(
-    tokens: Operand,
+def checked_tables(
+    tokens: OperandT,
     name: str,
-    pages: Any,
+    pages: PageGrid,
     page_table: Indices | None,
     lengths: Indices,
     query_lengths: Indices | None = None,
     starts: Indices | None = None,
     active: Indices | None = None,
     writing: bool = False,
-) -> Any:
-    """A `TableBatch` on the CPU, and a `Batch` on a GPU.
+) -> CallerTables[OperandT]:
+    """Check the shapes of a page table and of the vectors that go with it.
 
-    `tokens`, called `name`, is [tokens, heads, dim] or [sequences, tokens, heads, dim].
+    `tokens`, which errors call `name`, is [tokens, heads, dim] or [sequences, tokens, heads, dim].
     """
     device = tokens.device
-    lengths = indices(lengths, "lengths", "sequences", device=device)
-    sequences, count, vectors = len(lengths), math.prod(tokens.shape[:-2]), []
-    for vector_name, given in ("query_lengths", query_lengths), ("starts", starts), ("active", active):
-        vectors.append(vector := None if given is None else indices(given, vector_name, device=device))
-        if vector is not None:
-            check_shape(vector, vector_name, lengths.shape, "that of lengths")
-    even = query_lengths is None
-    packed = tokens.ndim == 3 and not (even and count % sequences if sequences else count)
-    if not packed and not (tokens.ndim == 4 and even and len(tokens) == sequences):
+    ends = indices(lengths, "lengths", "sequences", device=device)
+    sequences = len(ends)
+    counts = None if query_lengths is None else _per_sequence(query_lengths, "query_lengths", sequences, device)
+    firsts = None if starts is None else _per_sequence(starts, "starts", sequences, device)
+    flags = None if active is None else _per_sequence(active, "active", sequences, device)
+
+    token_count = math.prod(tokens.shape[:-2])
+    if tokens.ndim != 3:
+        shape_fits = tokens.ndim == 4 and counts is None and len(tokens) == sequences
+    elif sequences == 0:
+        shape_fits = token_count == 0
+    else:
+        shape_fits = counts is not None or token_count % sequences == 0
+    if not shape_fits:
         raise ValueError(
             f"{name} has shape {tokens.shape}, but must be [tokens, heads, dim] with query_lengths, "
             f"or else have the same number of tokens for each of the {sequences} sequences"
         )
-    table = None if page_table is None else indices(page_table, "page_table", "sequences", "pages", device=device)
-    if table is not None and len(table) != sequences:
-        raise ValueError(f"page_table has {len(table)} rows, but there are {sequences} lengths")
-    if table is None and sequences > pages.page_count:
-        raise ValueError(f"there are {sequences} lengths, but the dense cache holds {pages.page_count} sequences")
-    if device == CPU:
-        return TableBatch(count, pages.page_count, pages.page_size, table, (lengths, *vectors), writing)
-    from octavo.ops import on_gpu
 
-    return on_gpu.table_batch(device, count, pages, table, (lengths, *vectors), writing)
+    table = None
+    if page_table is not None:
+        table = indices(page_table, "page_table", "sequences", "pages", device=device)
+        if len(table) != sequences:
+            raise ValueError(f"page_table has {len(table)} rows, but there are {sequences} lengths")
+    elif sequences > pages.page_count:
+        raise ValueError(f"there are {sequences} lengths, but the dense cache holds {pages.page_count} sequences")
+    return CallerTables(
+        tokens=token_count,
+        page_count=pages.page_count,
+        page_size=pages.page_size,
+        page_table=table,
+        lengths=ends,
+        query_lengths=counts,
+        starts=firsts,
+        active=flags,
+        writing=writing,
+    )
+
+
+def _per_sequence(given: Indices, name: str, sequences: int, device: str) -> Array:
+    vector = indices(given, name, device=device)
+    check_shape(vector, name, (sequences,), "that of lengths")
+    return vector

@@ -1,4 +1,7 @@
-"""Empty tensors like the results of each op, which a compiled graph needs before the op has run."""
+"""Empty tensors with the shapes and dtypes of each op's results, which torch.compile needs before the op has run.
+
+Each function takes its op's arguments by name. The first entry of its list is what the op's `out` stands for.
+"""
 
 import sys
 from typing import Any
@@ -6,9 +9,10 @@ from typing import Any
 from octavo.ops.layouts import LAYOUTS
 
 
-def _empty(model: Any, shape: Any, dtype: str = "") -> Any:
+def _empty(template: Any, shape: Any, dtype: str = "") -> Any:
+    """A tensor on the template's device, with the template's dtype unless another is named."""
     torch = sys.modules["torch"]
-    tensor = torch.as_tensor(model)
+    tensor = torch.as_tensor(template)
     return torch.empty(shape, dtype=getattr(torch, dtype) if dtype else tensor.dtype, device=tensor.device)
 
 
@@ -26,26 +30,33 @@ def of_route(logits: Any, choices: int, **_: Any) -> list:
 
 
 def of_merge(outputs: Any, **_: Any) -> list:
-    return _attended(outputs[0], outputs[0].shape[-1], True)
+    return _output_and_lse(outputs[0], outputs[0].shape[-1], return_lse=True)
 
 
 def of_attention(q: Any, cache: Any, return_lse: bool = False, **_: Any) -> list:
-    return _attended(q, cache.value_dim, return_lse)
+    return _output_and_lse(q, cache.value_dim, return_lse)
 
 
 def of_paged_attention(q: Any, v_pages: Any, layout: str = "NHD", return_lse: bool = False, **_: Any) -> list:
-    return _attended(q, _heads_and_dim(v_pages, layout, 1)[1], return_lse)
+    _key_axes, value_axes = LAYOUTS[layout]
+    _heads, value_dim = _heads_and_dim(v_pages, value_axes)
+    return _output_and_lse(q, value_dim, return_lse)
 
 
 def of_slots(k_pages: Any, v_pages: Any, slots: Any, layout: str = "NHD", **_: Any) -> list:
-    keys, values = _heads_and_dim(k_pages, layout, 0), _heads_and_dim(v_pages, layout, 1)
-    return [(_empty(k_pages, (len(slots), *keys)), _empty(v_pages, (len(slots), *values)))]
+    key_axes, value_axes = LAYOUTS[layout]
+    keys = _empty(k_pages, (len(slots), *_heads_and_dim(k_pages, key_axes)))
+    values = _empty(v_pages, (len(slots), *_heads_and_dim(v_pages, value_axes)))
+    return [(keys, values)]
 
 
-def _heads_and_dim(pages: Any, layout: str, side: int) -> tuple[int, int]:
-    sizes = dict(zip(LAYOUTS[layout][side], pages.shape, strict=True))
+def _heads_and_dim(pages: Any, axes: str) -> tuple[int, int]:
+    sizes = dict(zip(axes, pages.shape, strict=True))
     return sizes["H"], sizes["D"] * sizes.get("C", 1)
 
 
-def _attended(q: Any, dim: int, return_lse: bool) -> list:
-    return [_empty(q, (*q.shape[:-1], dim)), *([_empty(q, q.shape[:-1], "float32")] if return_lse else [])]
+def _output_and_lse(q: Any, dim: int, return_lse: bool) -> list:
+    tensors = [_empty(q, (*q.shape[:-1], dim))]
+    if return_lse:
+        tensors.append(_empty(q, q.shape[:-1], "float32"))
+    return tensors

@@ -1,4 +1,8 @@
-"""KTransformers' `kvcache` namespace. The cache owns the blocks, and the caller the table."""
+"""KTransformers' `kvcache` namespace.
+
+The cache owns the blocks, and the caller owns the block table. A method checks its arguments and returns a `Task`.
+The table and the lengths are read, and their values checked, each time that the task runs.
+"""
 
 import os
 from copy import copy
@@ -12,24 +16,27 @@ from octavo.arguments import whole_number
 from octavo.arrays import Array, check_target, same_elements
 from octavo.cache import saved
 from octavo.compat.addresses import array_at
-from octavo.compat.ktransformers.retrieval import AnchorType, RetrievalType, Retriever
+from octavo.compat.ktransformers.page_pool import PagePool
+from octavo.compat.ktransformers.retrieval import AnchorType, BlockCounts, RetrievalType, Retriever
 from octavo.compat.ktransformers.tasks import Task
 from octavo.compat.ktransformers.weights import format_of
 from octavo.cpu.kv.pages import fits_sheets
 from octavo.formats import F32, FLOATS, INT4, INT8, QUANTISED, QuantisedKV
-from octavo.ops.attending import Options
-from octavo.ops.page_pool import PagePool
 from octavo.tracing import methods_untraced
 
-Memory = int | Array
+Memory = int | Array  # an address, or an array
 
-_CODES = {"q4_0": INT4, "q8_0": INT8}
-_KV_TYPES = (*FLOATS, *(element for element in QUANTISED if element.name in _CODES))
+_STORED_AS = {"q4_0": INT4, "q8_0": INT8}  # Octavo's own KV formats stand in for ggml's
+_KV_TYPES = (*FLOATS, *(element for element in QUANTISED if element.name in _STORED_AS))
 _MOST_BLOCKS = 1 << 31
+_FIRST_TOKENS = 64  # `attn_with_kvcache` always attends to these
 
 
 class ggml_type(IntEnum):
-    FP32, FP16, Q4_0, Q8_0 = 0, 1, 2, 8
+    FP32 = 0
+    FP16 = 1
+    Q4_0 = 2
+    Q8_0 = 8
 
 
 @dataclass
@@ -52,44 +59,62 @@ class KVCacheConfig:
 
 
 class _Tables(NamedTuple):
-    table: np.ndarray
-    lengths: np.ndarray
+    """Views of the caller's memory."""
+
+    table: np.ndarray  # [rows, max_block_num]
+    lengths: np.ndarray  # [rows]
 
     def grown(self, tokens: int) -> "_Tables":
-        """With a copy of the lengths as they are now, plus `tokens`."""
+        """The same table, with a copy of the lengths as they are now, plus `tokens`."""
         return _Tables(self.table, self.lengths.astype(np.int64) + tokens)
 
 
+class _AttentionArrays(NamedTuple):
+    q: np.ndarray  # [rows, q_heads, dim]
+    out: np.ndarray
+    lse: np.ndarray  # [rows, q_heads]
+
+
 def _tables(block_table: Memory, cache_seqlens: Memory, batch_size: int, max_block_num: int) -> _Tables:
-    rows, columns = whole_number(batch_size, "batch_size", 0), whole_number(max_block_num, "max_block_num", 0)
+    rows = whole_number(batch_size, "batch_size", 0)
+    columns = whole_number(max_block_num, "max_block_num", 0)
     return _Tables(
         array_at(block_table, "block_table", np.int32, rows, columns),
         array_at(cache_seqlens, "cache_seqlens", np.int32, rows),
     )
 
 
-def _counts(picked: int, first: int, local: int) -> tuple[int, ...]:
-    """Of blocks; or nothing, for a dense call."""
+def _block_counts(picked: int, first: int, local: int) -> BlockCounts | None:
+    """None if `picked` is -1, which asks for dense attention. Any other count of -1 means 0."""
     if whole_number(picked, "the number of blocks to pick", -1) == -1:
-        return ()
-    return tuple(min(max(whole_number(n, "a number of blocks", -1), 0), _MOST_BLOCKS) for n in (picked, first, local))
+        return None
+
+    def checked(count: int) -> int:
+        return min(max(whole_number(count, "a number of blocks", -1), 0), _MOST_BLOCKS)
+
+    return BlockCounts(checked(picked), checked(first), checked(local))
 
 
 @methods_untraced
 class KVCache:
     def __init__(self, config: KVCacheConfig) -> None:
-        names = "layer_num", "max_block_num", "kv_head_num", "head_dim", "block_len", "q_head_num"
-        sizes = [whole_number(getattr(config, name), name, 1) for name in names]
-        layers, blocks, self._kv_heads, self._dim, self._block_len, self._q_heads = sizes
+        layers = whole_number(config.layer_num, "layer_num", 1)
+        blocks = whole_number(config.max_block_num, "max_block_num", 1)
+        self._kv_heads = whole_number(config.kv_head_num, "kv_head_num", 1)
+        self._dim = whole_number(config.head_dim, "head_dim", 1)
+        self._block_len = whole_number(config.block_len, "block_len", 1)
+        self._q_heads = whole_number(config.q_head_num, "q_head_num", 1)
         if self._q_heads % self._kv_heads:
             raise ValueError(f"q_head_num must be a multiple of kv_head_num, not {self._q_heads} to {self._kv_heads}")
         named = format_of(config.kv_type, "kv_type", _KV_TYPES)
-        if isinstance(stored := _CODES.get(named.name, named), QuantisedKV) and not fits_sheets(self._block_len):
+        stored = _STORED_AS.get(named.name, named)
+        if isinstance(stored, QuantisedKV) and not fits_sheets(self._block_len):
             raise ValueError(
                 f"a quantised kv_type needs a block_len of 16, 32 or a multiple of 64, not {self._block_len}"
             )
         self._pool = PagePool(layers, blocks, self._kv_heads, self._dim, self._block_len, stored)
-        self._retriever, self._total_length = Retriever(copy(config), self._pool), 0
+        self._retriever = Retriever(copy(config), self._pool)
+        self._total_length = 0
 
     def get_cache_total_len(self) -> int:
         return self._total_length
@@ -108,9 +133,11 @@ class KVCache:
         cache_seqlens: Memory,
         q_len: int,
     ) -> Task:
-        tables, layer = _tables(block_table, cache_seqlens, batch_size, max_block_num), self._pool.check_layer(layer_id)
+        """Append `q_len` tokens to each row. `cache_seqlens` does not include them, and is left as it is."""
+        tables = _tables(block_table, cache_seqlens, batch_size, max_block_num)
+        layer = self._pool.check_layer(layer_id)
         k, v = self._tokens(k_in, v_in, batch_size, whole_number(q_len, "q_len", 0))
-        return Task(lambda: self._pool.append(layer, k, v, *tables.grown(q_len)))
+        return Task(lambda: self._pool.append(layer, k, v, tables.table, tables.grown(q_len).lengths))
 
     def get_kvcache_fp16(
         self,
@@ -122,6 +149,7 @@ class KVCache:
         max_block_num: int,
         cache_seqlens: Memory,
     ) -> Task:
+        """Copy each row's cached tokens to the start of its part of `k_in` and `v_in`."""
         return self.get_and_update_kvcache_fp16(
             k_in, v_in, layer_id, block_table, batch_size, max_block_num, cache_seqlens, 0
         )
@@ -137,7 +165,9 @@ class KVCache:
         cache_seqlens: Memory,
         q_len: int,
     ) -> Task:
-        tables, layer = _tables(block_table, cache_seqlens, batch_size, max_block_num), self._pool.check_layer(layer_id)
+        """Like `get_kvcache_fp16`, and then append the `q_len` tokens that follow those in `k_in` and `v_in`."""
+        tables = _tables(block_table, cache_seqlens, batch_size, max_block_num)
+        layer = self._pool.check_layer(layer_id)
         k, v = self._tokens(k_in, v_in, batch_size, max_block_num * self._block_len)
         new = whole_number(q_len, "q_len", 0)
         check_target(k, "k_in", tables)
@@ -145,13 +175,12 @@ class KVCache:
 
         def run() -> None:
             table, lengths = tables.grown(0)
-            for grown in lengths, lengths + new:
-                self._pool.check(table, grown)
+            self._pool.check(table, lengths)
+            self._pool.check(table, lengths + new)
             for row, old in enumerate(lengths):
-                self._pool.read(layer, k[row, :old], v[row, :old], table[row : row + 1], [old])
-                self._pool.append(
-                    layer, k[row, old : old + new], v[row, old : old + new], table[row : row + 1], [old + new]
-                )
+                own_table = table[row : row + 1]
+                self._pool.read(layer, k[row, :old], v[row, :old], own_table, [old])
+                self._pool.append(layer, k[row, old : old + new], v[row, old : old + new], own_table, [old + new])
 
         return Task(run)
 
@@ -159,7 +188,6 @@ class KVCache:
         self, block_table: Memory, cache_seqlens: Memory, batch_size: int, max_block_num: int
     ) -> Task:
         tables = _tables(block_table, cache_seqlens, batch_size, max_block_num)
-
         return Task(lambda: self._pool.clear(self._blocks(tables)))
 
     def update_importance(
@@ -172,11 +200,11 @@ class KVCache:
         offset: Memory,
         width: int,
     ) -> Task:
-        tables, layer = _tables(block_table, offset, batch_size, max_block_num), self._pool.check_layer(layer_id)
-        shape, width = (
-            (batch_size, max_block_num, self._block_len, self._q_heads),
-            whole_number(width, "width", 0, 1 << 40),
-        )
+        """Add `importance` to that of the blocks that each row's first `offset + width` tokens reach."""
+        tables = _tables(block_table, offset, batch_size, max_block_num)
+        layer = self._pool.check_layer(layer_id)
+        width = whole_number(width, "width", 0, 1 << 40)
+        shape = batch_size, max_block_num, self._block_len, self._q_heads
         given = array_at(importance, "importance", np.float16, *shape)
 
         def run() -> None:
@@ -198,23 +226,28 @@ class KVCache:
         return Task(lambda: self._retriever.make_anchors(self._blocks(tables)))
 
     def dump_kvcache(self, block_table: Memory, cache_total_len: int, tensor_file_path: str | os.PathLike) -> Task:
-        length, path = whole_number(cache_total_len, "cache_total_len", 0), os.fspath(tensor_file_path)
+        """Save one sequence, and its importance if there is any, in Octavo's format."""
+        length = whole_number(cache_total_len, "cache_total_len", 0)
+        path = os.fspath(tensor_file_path)
         table = array_at(block_table, "block_table", np.int32, 1, -(-length // self._block_len))
 
         def run() -> None:
-            self._pool.check(own := table.copy(), [length])
-            extras = {"importance": self._retriever.importance[:, own[0]]} if self._retriever.has_importance else {}
-            self._pool.save(path, own[0], length, extras)
+            snapshot = table.copy()  # which cannot change once it is checked
+            self._pool.check(snapshot, [length])
+            row = snapshot[0]
+            extras = {"importance": self._retriever.importance[:, row]} if self._retriever.has_importance else {}
+            self._pool.save(path, row, length, extras)
 
         return Task(run)
 
     def load_kvcache(self, tensor_file_path: str | os.PathLike) -> Task:
-        """Into blocks 0 onward. It sets the total length too."""
+        """Load a saved sequence into blocks 0 onward, and set the cache's total length."""
         path = os.fspath(tensor_file_path)
 
         def run() -> None:
             with saved.opened(path, self._pool.store, "") as file:
-                blocks, layers = np.arange(-(-file.length // self._block_len)), self._pool.store.shape.layers
+                blocks = np.arange(-(-file.length // self._block_len))
+                layers = self._pool.store.shape.layers
                 importance = file.extra("importance", F32.dtype, (layers, len(blocks), self._block_len, self._q_heads))
                 self._pool.restore(file)
             self._set_importance(blocks, importance)
@@ -239,12 +272,14 @@ class KVCache:
         init_block_num: int,
         local_block_num: int,
     ) -> Task:
+        """Attend each query to its own row of the table. A `pick_block_num` of -1 makes the call dense."""
         rows = whole_number(batch_size, "batch_size", 0) * whole_number(q_len, "q_len", 0)
-        tables, layer = _tables(block_table, cache_seqlens, rows, max_block_num), self._pool.check_layer(layer_idx)
-        operands = self._queries(q_in, output, attn_lse, tables)
-        counts = _counts(pick_block_num, init_block_num, local_block_num)
+        tables = _tables(block_table, cache_seqlens, rows, max_block_num)
+        layer = self._pool.check_layer(layer_idx)
+        arrays = self._attention_arrays(q_in, output, attn_lse, tables)
+        counts = _block_counts(pick_block_num, init_block_num, local_block_num)
         token = whole_number(generate_token_idx, "generate_token_idx", -_MOST_BLOCKS)
-        return Task(lambda: self._attend(layer, token, counts, tables, *operands))
+        return Task(lambda: self._run_attention(layer, token, counts, tables, arrays))
 
     def attn_with_kvcache(
         self,
@@ -263,21 +298,21 @@ class KVCache:
         topk: int,
         local: int,
     ) -> Task:
-        """Appends one token, adds 1 to the caller's lengths, and attends."""
+        """Append one token to each row, add 1 to the caller's lengths, and attend."""
         tables = _tables(block_table, cache_seqlens, batch_size, max_block_num)
         layer = self._pool.check_layer(layer_idx)
         k, v = self._tokens(k_in, v_in, batch_size, whole_number(q_len, "q_len", 1, 1))
-        operands, initial = self._queries(q_in, output, attn_lse, tables), max(1, 64 // self._block_len)
+        arrays = self._attention_arrays(q_in, output, attn_lse, tables)
         check_target(tables.lengths, "cache_seqlens", [tables.table])
         token = whole_number(generate_token_idx, "generate_token_idx", -_MOST_BLOCKS)
-        counts = _counts(topk, initial, local)
+        counts = _block_counts(topk, max(1, _FIRST_TOKENS // self._block_len), local)
 
         def run() -> None:
             grown = tables.grown(1)
-            self._retrieves(grown, counts)
-            self._pool.append(layer, k, v, *grown)
+            self._retrieves(grown, counts)  # so that a bad config raises before anything is written
+            self._pool.append(layer, k, v, grown.table, grown.lengths)
             tables.lengths[:] = grown.lengths
-            self._attend(layer, token, counts, grown, *operands)
+            self._run_attention(layer, token, counts, grown, arrays)
 
         return Task(run)
 
@@ -285,41 +320,47 @@ class KVCache:
         shape = batch_size, count, self._kv_heads, self._dim
         return array_at(k_in, "k_in", np.float16, *shape), array_at(v_in, "v_in", np.float16, *shape)
 
-    def _queries(self, q_in: Memory, output: Memory, attn_lse: Memory, tables: _Tables) -> tuple[np.ndarray, ...]:
+    def _attention_arrays(self, q_in: Memory, output: Memory, attn_lse: Memory, tables: _Tables) -> _AttentionArrays:
         shape = len(tables.lengths), self._q_heads, self._dim
         q = array_at(q_in, "q_in", np.float16, *shape)
         out = array_at(output, "output", np.float16, *shape)
         check_target(out, "output", tables if same_elements(q, out) else (q, *tables))
         lse = array_at(attn_lse, "attn_lse", np.float32, *shape[:2])
         check_target(lse, "attn_lse", (q, out, *tables))
-        return q, out, lse
+        return _AttentionArrays(q, out, lse)
 
     def _reached(self, tables: _Tables, more: int) -> tuple[np.ndarray, np.ndarray]:
         """A checked copy of the table, and a mask of its blocks up to the one that `more` further tokens reach."""
-        table, lengths = tables.table.copy(), tables.lengths.astype(np.int64)
+        table = tables.table.copy()
+        lengths = tables.lengths.astype(np.int64)
         self._pool.check(table, lengths)
         counts = np.minimum((lengths + more) // self._block_len + 1, table.shape[1])
         self._pool.check(table, counts * self._block_len)
         return table, np.arange(table.shape[1]) < counts[:, None]
 
     def _blocks(self, tables: _Tables) -> np.ndarray:
+        """The distinct blocks that the rows use, including the one that each row's next token would go in."""
         table, reached = self._reached(tables, 0)
         return np.unique(table[reached])
 
     def _set_importance(self, blocks: np.ndarray, importance: np.ndarray | None) -> None:
+        """Overwrite the blocks' importance in every layer. None clears it."""
         if importance is not None or self._retriever.has_importance:
             self._retriever.importance[:, blocks] = 0 if importance is None else importance
 
-    def _retrieves(self, tables: _Tables, counts: tuple[int, ...]) -> bool:
-        """Whether any block would be left out. If so, it raises unless the config allows that."""
-        return bool(counts and tables.lengths.max(initial=0) // self._block_len > sum(counts) and self._retriever.index)
+    def _retrieves(self, tables: _Tables, counts: BlockCounts | None) -> bool:
+        """Whether the call would leave any block out. If so, this raises unless the config allows retrieval."""
+        if counts is None or tables.lengths.max(initial=0) // self._block_len <= sum(counts):
+            return False
+        return self._retriever.index is not None  # making the index checks the config
 
-    def _attend(self, layer: int, token: int, counts: tuple[int, ...], tables: _Tables, *arrays: np.ndarray) -> None:
-        q, out, lse = arrays
-        options = Options(return_lse=True, out=out)
-        if self._retrieves(tables, counts):
-            self._pool.check(*(tables := _Tables(tables.table.copy(), tables.lengths.copy())))
-            lse[:] = self._retriever.attend(layer, token, counts, q, tables, options)[1]
+    def _run_attention(
+        self, layer: int, token: int, counts: BlockCounts | None, tables: _Tables, arrays: _AttentionArrays
+    ) -> None:
+        if counts and self._retrieves(tables, counts):
+            table, lengths = tables.table.copy(), tables.lengths.copy()  # which cannot change once they are checked
+            self._pool.check(table, lengths)
+            arrays.lse[:] = self._retriever.sparse_attention(layer, token, counts, arrays.q, table, lengths, arrays.out)
         else:
-            lse[:] = self._pool.attend(layer, q, *tables, options)[1]
-            self._retriever.forget(layer, len(q))
+            arrays.lse[:] = self._pool.attention(layer, arrays.q, tables.table, tables.lengths, arrays.out)
+            self._retriever.forget(layer, len(arrays.q))

@@ -12,7 +12,7 @@ from octavo.tracing import methods_untraced
 class LinearConfig:
     input_size: int
     output_size: int
-    stride: int  # this and the next are hints, and limit nothing
+    stride: int  # this and `group_max_len` tune KTransformers' own kernels, and are ignored
     group_max_len: int
     proj: int | Array
     proj_type: int

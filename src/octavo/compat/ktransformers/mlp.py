@@ -12,7 +12,7 @@ from octavo.tracing import methods_untraced
 class MLPConfig:
     hidden_size: int
     intermediate_size: int
-    stride: int  # this and the next are hints, and limit nothing
+    stride: int  # this and `group_max_len` tune KTransformers' own kernels, and are ignored
     group_max_len: int
     gate_proj: int | Array
     up_proj: int | Array

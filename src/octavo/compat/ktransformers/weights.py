@@ -1,4 +1,4 @@
-"""What KTransformers' layers share."""
+"""What KTransformers' layers share: reading weights from a config, and running a layer as a task."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +15,7 @@ from octavo.tracing import methods_untraced
 
 
 def format_of(ggml_type: int, name: str, choices: Sequence[Format] = FLOATS) -> Format:
+    """The format with this number in ggml's enumeration of types. It must be one of `choices`."""
     if GGML_TYPES.get(ggml_type) not in choices:
         names = ", ".join(f"{each.name.upper()} ({number})" for number, each in GGML_TYPES.items() if each in choices)
         raise ValueError(f"{name} is {ggml_type!r}, but the supported ggml types are {names}")
@@ -22,8 +23,13 @@ def format_of(ggml_type: int, name: str, choices: Sequence[Format] = FLOATS) -> 
 
 
 def weight_of(config: Any, part: str, *shape: int) -> tuple[np.ndarray, str]:
-    """The weight that a config's `gate_proj` and `gate_type`, or the like, describe; and the name of its type."""
-    name, type_name = part if part == "proj" else f"{part}_proj", f"{part}_type"
+    """A view of one of a config's weights, and the name of its dtype.
+
+    For a `part` of "gate", the config's fields are `gate_proj` and `gate_type`. `shape` counts weights, so the view of
+    a quantised matrix has a different last axis, of bytes.
+    """
+    name = part if part == "proj" else f"{part}_proj"
+    type_name = f"{part}_type"
     stored = format_of(getattr(config, type_name), type_name, WEIGHTS)
     *outer, inputs = (whole_number(size, f"a size of {name}", 1) for size in shape)
     if isinstance(stored, Quantised):
@@ -36,6 +42,7 @@ def weight_of(config: Any, part: str, *shape: int) -> tuple[np.ndarray, str]:
 
 
 def gated_weights(config: Any, *experts: int) -> tuple[tuple[np.ndarray, ...], tuple[str, ...]]:
+    """The gate, up and down weights, and their dtypes' names. For a MoE, `experts` is the size of a first axis."""
     sizes = config.intermediate_size, config.hidden_size
     shapes = {"gate": sizes, "up": sizes, "down": sizes[::-1]}
     weights, names = zip(*(weight_of(config, part, *experts, *shape) for part, shape in shapes.items()), strict=True)
@@ -44,8 +51,12 @@ def gated_weights(config: Any, *experts: int) -> tuple[tuple[np.ndarray, ...], t
 
 @methods_untraced
 class Layer:
+    """One of Octavo's layers behind KTransformers' interface of tasks."""
+
     def __init__(self, layer: Callable[..., Any], inputs: int, outputs: int, hidden_type: int) -> None:
-        self._layer, self._inputs, self._outputs = layer, inputs, outputs
+        self._layer = layer
+        self._inputs = inputs
+        self._outputs = outputs
         self._dtype = format_of(hidden_type, "hidden_type").dtype
 
     def forward(self, qlen: int, input: int | Array, output: int | Array) -> Task:
@@ -54,5 +65,5 @@ class Layer:
         return Task(partial(self._layer, x, out=array_at(output, "output", self._dtype, tokens, self._outputs)))
 
     def warm_up(self) -> Task:
-        """Compiles or loads the kernels."""
+        """A task that compiles or loads the kernels."""
         return Task(partial(self._layer, np.zeros((1, self._inputs), self._dtype)))
