@@ -134,7 +134,7 @@ def _compressed(blocks: np.ndarray, element: Quantised) -> Any:
     operands = (
         ops.convert(x, ov.Type.f16) for x in (ops.constant(stored), ops.constant(np.full((1, 1, 1), zero), kind))
     )
-    scales = ops.constant(parts.halves.copy().view(np.float16).reshape(*shape[:2], 1))
+    scales = ops.constant(parts.header.copy().view(np.float16).reshape(*shape[:2], 1))
     return ops.reshape(ops.multiply(ops.subtract(*operands), scales), [shape[0], shape[1] * 32], False)
 
 

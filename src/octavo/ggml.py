@@ -18,7 +18,7 @@ QUANTISABLE = "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"
 class Parts(NamedTuple):
     """The contents of some blocks. Each member is uint8, with a row for each block."""
 
-    halves: np.ndarray  # the f16 scale and, if there is a minimum, the f16 offset
+    header: np.ndarray  # the f16 scale and, if there is a minimum, the f16 offset
     codes: np.ndarray  # one byte for each weight
     factors: np.ndarray | None = None  # each group's factor of the scale; signed, unless there is a minimum
     offset_factors: np.ndarray | None = None  # each group's factor of minus the offset

@@ -14,11 +14,15 @@ from octavo.cpu.kv.slots import copy_launch, move_launches
 from octavo.cpu.kv.store import HostStore
 from octavo.cpu.kv.strided import Paged, StridedPages, paged
 from octavo.cpu.kv.tables import TableBatch
+from octavo.cpu.linear.chain import Chain
+from octavo.cpu.linear.chain import launches as layer_launches
+from octavo.cpu.linear.panels import Panels
 from octavo.cpu.rowwise import row_kernels
 from octavo.cpu.runtime.launch import Launch
 from octavo.cpu.runtime.pool import python_launch
 from octavo.devices import CPU
 from octavo.execution.dispatch import Backlog, submit
+from octavo.formats import Format
 
 ONLY_LAYER = 0  # a caller's pools have no axis of layers
 
@@ -133,6 +137,13 @@ class CpuBackend(Backend[np.ndarray, Paged, AnyPages, AnyBatch, HostStore]):
     ) -> None:
         rotation = row_kernels.rope_launch(x, cos, sin, positions, interleaved, out)
         submit("rope", [*checks, rotation], allocated=allocated)
+
+    def pack_weights(self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], stored: Format) -> Panels:
+        with np.errstate(over="raise"):
+            return Panels(matrices, biases, stored)
+
+    def apply_layer(self, name: str, x: np.ndarray, out: np.ndarray, chain: Chain, allocated: bool) -> None:
+        submit(name, layer_launches(x, out, chain), allocated=allocated)
 
     def call_python(self, name: str, function: Callable[[], None]) -> None:
         submit(name, [python_launch(function)])

@@ -4,7 +4,7 @@ The CPU checks whichever lengths and indices are on the host, and Triton's kerne
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from octavo.cpu.kv import transfer
 from octavo.cpu.kv.batches import AnyBatch, PackedBatch, check_keys_launch
 from octavo.cpu.kv.pages import PageFormat, StoreShape
 from octavo.cpu.kv.tables import TableBatch
+from octavo.cpu.linear.chain import Chain
 from octavo.cpu.runtime.launch import Launch
 from octavo.devices import INTERPRETER, DeviceArray, Operand
 from octavo.execution.dispatch import Backlog, submit_to_device
-from octavo.gpu import rowwise
+from octavo.formats import Format
+from octavo.gpu import layers, rowwise
 from octavo.gpu import slots as slot_kernels
 from octavo.gpu.attention import launches as attention_launches
 from octavo.gpu.attention import merging
@@ -191,6 +193,19 @@ class GpuBackend(Backend[DeviceArray, Paged, Layer, GpuBatch, DeviceStore]):
     ) -> None:
         launch = rowwise.rope_launch(x, cos, sin, positions, interleaved, out)
         submit_to_device("rope", launch, checks, allocated=allocated)
+
+    def pack_weights(
+        self, matrices: Sequence[DeviceArray], biases: Sequence[DeviceArray | None], stored: Format
+    ) -> layers.DeviceWeights:
+        return layers.DeviceWeights(matrices, biases, stored)
+
+    def apply_layer(self, name: str, x: DeviceArray, out: DeviceArray, chain: Chain, allocated: bool) -> None:
+        last = cast(layers.DeviceWeights, chain.output)
+        if chain.gating is None:
+            launch = layers.launch(x, out, last)
+        else:
+            launch = layers.launch(x, out, last, cast(layers.DeviceWeights, chain.gating.gate), chain.gating.activation)
+        submit_to_device(name, launch, allocated=allocated)
 
     def call_python(self, name: str, function: Callable[[], None]) -> None:
         submit_to_device(name, DeviceLaunch(self.device).doing(lambda _memo: function()))

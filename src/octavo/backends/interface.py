@@ -19,13 +19,17 @@ import numpy as np
 
 from octavo.cpu.kv.batches import PackedBatch
 from octavo.cpu.kv.pages import PageFormat, StoreShape
+from octavo.cpu.linear.chain import Chain
+from octavo.cpu.linear.panels import Panels
 from octavo.cpu.runtime.launch import Launch
 from octavo.devices import Operand
 from octavo.execution.dispatch import Backlog
+from octavo.formats import Format
 from octavo.scoring import Scoring
 from octavo.snapshots import Side
 
 if TYPE_CHECKING:
+    from octavo.gpu.layers import DeviceWeights
     from octavo.gpu.steps import DeviceStep
 
 # The float copy of the tokens that a quantised store has not quantised yet: an array on the CPU, a tensor on a GPU.
@@ -257,6 +261,18 @@ class Backend(ABC, Generic[OperandT, PoolT, PagesT, BatchT, StoreT]):
         checks: Sequence[Launch],
         allocated: bool,
     ) -> None: ...
+
+    # Linear layers and gated MLPs
+
+    @abstractmethod
+    def pack_weights(
+        self, matrices: Sequence[OperandT], biases: Sequence[OperandT | None], stored: Format
+    ) -> "Panels | DeviceWeights":
+        """Copy matrices of one shape, so that one GEMM serves them all. Overflow raises FloatingPointError."""
+
+    @abstractmethod
+    def apply_layer(self, name: str, x: OperandT, out: OperandT, chain: Chain, allocated: bool) -> None:
+        """Apply the layer whose weights, made by `pack_weights`, are in `chain`. `name` is the op's."""
 
     # Python between kernels
 

@@ -165,7 +165,7 @@ def random_matrices(generator: np.random.Generator, stored: Format, *shape: int)
         return _normal(generator, stored, *shape, scale=shape[-1] ** -0.5)
     blocks = generator.integers(256, size=(*shape[:-1], int(shape[-1] * stored.bits) // 8), dtype=np.uint8)
     # Random bytes make wild f16 scales. Replace them, and then rescale by the spread of a few decoded rows.
-    halves = take_apart(blocks, stored).halves.view(np.float16)
+    halves = take_apart(blocks, stored).header.view(np.float16)
     halves[:] = generator.uniform(-1, 1, halves.shape)
     sample = Linear(blocks.reshape(-1, blocks.shape[-1])[:8], dtype=stored.name).weights.rows(np.arange(8))
     halves[:] = halves * (shape[-1] ** -0.5 / sample.std())

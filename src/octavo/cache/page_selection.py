@@ -9,7 +9,7 @@ from octavo.cache.sparse import Sparse
 from octavo.cpu.kv.batches import AnyBatch, PackedBatch
 from octavo.cpu.kv.pages import AnyPages, StoreShape
 from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.sparse.launches import NarrowedBatch, PageIndex
+from octavo.cpu.sparse.launches import SelectedBatch, PageIndex
 from octavo.scoring import Scoring
 
 
@@ -47,7 +47,7 @@ class PageSelector:
         index = self._index_for(sparse, pages)
         policy = sparse.policy(layer, pages.page_size, sparse.head_groups(self._shape.heads, query_heads))
         policy["pages"] = -(-policy["pages"] // self._ranks)
-        return NarrowedBatch(batch, queries, scoring, pages, layer, index, policy, pages.page_count)
+        return SelectedBatch(batch, queries, scoring, pages, layer, index, policy, pages.page_count)
 
     def _index_for(self, sparse: Sparse, pages: AnyPages) -> PageIndex:
         rescores = sparse.candidates > 1  # if so, the index also keeps a 4-bit copy of the keys

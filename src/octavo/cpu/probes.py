@@ -60,7 +60,7 @@ def _operands(stored: Format, numbers: View) -> tuple[Tile, Tile]:
         return numbers.load(GRANULE).vectors()[0], numbers[0]
     dot = dot_for(stored)
     rhs = dot.right_loader(numbers.cast(stored), 0)(0)
-    return dot.load_left(numbers.cast(dot.left)), rhs
+    return dot.load_lhs(numbers.cast(dot.lhs)), rhs
 
 
 class _IntegerRun(NamedTuple):

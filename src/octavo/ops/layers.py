@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from octavo.arrays import Array, as_operand, output
+from octavo.backends import backend_for
 from octavo.cpu.linear.chain import Chain, launches
 from octavo.devices import CPU
 from octavo.execution.dispatch import submit, submit_to_device
@@ -19,24 +20,10 @@ def layer_input(x: Array, chain: Chain) -> Any:
     return rows
 
 
-def _submit_layer(name: str, x: Any, out: Any, chain: Any, allocated: bool) -> None:
-    """Submit a `Chain`'s work on its device, for checked operands. `allocated` says that the op itself made `out`."""
-    if x.device == CPU:
-        submit(name, launches(x, out, chain), allocated=allocated)
-        return
-    from octavo.gpu.layers import launch
-
-    if chain.gating is None:
-        work = launch(x, out, chain.output)
-    else:
-        work = launch(x, out, chain.output, chain.gating.gate, chain.gating.activation)
-    submit_to_device(name, work, allocated=allocated)
-
-
 def _apply(name: str, x: Array, out: Array | None, chain: Chain) -> Array:
     rows = layer_input(x, chain)
     result, returned = output(out, x, (*rows.shape[:-1], chain.output.outputs), rows, (rows,))
-    _submit_layer(name, rows, result, chain, out is None)
+    backend_for(chain.device).apply_layer(name, rows, result, chain, out is None)
     return returned
 
 

@@ -9,6 +9,7 @@ from octavo.arrays import FLOAT_DTYPES, REAL_DTYPES, Array, as_operand, check_sh
 from octavo.cpu.linear.chain import Chain, Gating
 from octavo.cpu.linear.epilogue import ACTIVATION_FUNCTIONS
 from octavo.cpu.linear.panels import Panels
+from octavo.backends import backend_for
 from octavo.devices import CPU
 from octavo.formats import U8, WEIGHTS, Format, Quantised, named_format
 from octavo.ggml import QUANTISABLE, holds_blocks, inputs_of
@@ -67,21 +68,12 @@ def checked(
     return Weight(name, matrix, bias, stored or named_format(matrix.dtype, "dtype"))
 
 
-def _pack_on_device(matrices: Sequence[Any], biases: Sequence[Any], stored: Format) -> Any:
-    """Make `Panels` on the CPU, or `DeviceWeights` on a GPU. Raises FloatingPointError if a weight overflows."""
-    if matrices[0].device == CPU:
-        with np.errstate(over="raise"):
-            return Panels(matrices, biases, stored)
-    from octavo.gpu.layers import DeviceWeights
-
-    return DeviceWeights(matrices, biases, stored)
-
-
 def pack(*weights: Weight) -> Any:
     """Pack matrices of one shape and format together, so that one GEMM serves them all."""
     stored = weights[0].stored
+    backend = backend_for(weights[0].matrix.device)
     try:
-        return _pack_on_device([weight.matrix for weight in weights], [weight.bias for weight in weights], stored)
+        return backend.pack_weights([weight.matrix for weight in weights], [weight.bias for weight in weights], stored)
     except FloatingPointError:
         raise ValueError(f"a weight is too large for dtype {stored.name!r}") from None
 

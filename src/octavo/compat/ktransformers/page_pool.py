@@ -88,7 +88,7 @@ class PagePool:
     def append(self, layer: int, k: np.ndarray, v: np.ndarray, table: np.ndarray, lengths: Indices) -> None:
         """Store `k` and `v` as each sequence's last tokens."""
         batch = self._batch(layer, k, table, lengths, must_fit=True, open_tails=True)
-        submit("append", transfer.launches(self.pages, batch, layer, (k, v), writing=True, seals_open=True))
+        submit("append", transfer.launches(self.pages, batch, layer, (k, v), writing=True, quantises_open=True))
         if isinstance(batch, PackedBatch):
             for member in batch.members:
                 self._retire_filled_tails(layer, member)

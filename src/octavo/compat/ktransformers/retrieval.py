@@ -15,7 +15,7 @@ from octavo.cpu.kv.pages import fits_sheets
 from octavo.cpu.runtime.memory import reserve_array, round_up
 from octavo.cpu.simd import GRANULE
 from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.sparse.launches import NarrowedBatch, PageIndex
+from octavo.cpu.sparse.launches import SelectedBatch, PageIndex
 from octavo.formats import F16, F32
 from octavo.scoring import Scoring
 
@@ -139,7 +139,7 @@ class Retriever:
                 own.set_prior(layer, self._prior(self._dynamic, layer, row[: length // pages.page_size]))
 
         def select_pages(batch: AnyBatch, scoring: Scoring) -> AnyBatch:
-            return NarrowedBatch(batch, q, scoring, pages, layer, index, policy, most_pages)
+            return SelectedBatch(batch, q, scoring, pages, layer, index, policy, most_pages)
 
         return self._pool.attention(layer, q, table, lengths, out, select_pages, choices)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.cpu.attention.state import LOWEST
-from octavo.cpu.rowwise.row_launches import streamed
+from octavo.cpu.rowwise.row_launches import cut_into_items, streamed
 from octavo.cpu.rowwise.rows import Rows, is_plain, locate, read_row, rows_of, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
@@ -36,9 +36,6 @@ from octavo.cpu.simd.math import log, softmax_weight
 from octavo.formats import F32, FLOATS, Format
 
 MAX_STATES = 1 << 15  # bounded by a thread's scratch
-_LEAST_ITEM_ELEMENTS = 1 << 14
-_MOST_ITEMS_PER_THREAD = 8  # since long stretches of memory read faster
-_WORK_PER_ELEMENT = 8  # in multiply-adds
 
 
 class Source(Record):
@@ -186,8 +183,7 @@ def launches(
     width = out.shape[-1]
     token_runs = -(-heads // GRANULE)
     runs = math.prod(lse.shape[:-1]) * token_runs
-    run_elements = min(heads, GRANULE) * width
-    item_runs = 1 + max(_LEAST_ITEM_ELEMENTS // (run_elements or 1), runs // (_MOST_ITEMS_PER_THREAD * thread_count()))
+    item_runs, items, threads = cut_into_items(runs, min(heads, GRANULE) * width, thread_count())
     job = Merging.pack(
         runs=runs,
         item_runs=item_runs,
@@ -202,7 +198,5 @@ def launches(
         Source.pack(output=rows_of(output), lse=rows_of(np.atleast_1d(logits)))
         for output, logits in zip(outputs, lses, strict=True)
     )
-    items = -(-runs // item_runs)
-    threads = threads_for(runs * run_elements * _WORK_PER_ELEMENT)
     scratch = scratch_bytes(len(outputs), width)
     return [launch(merge_rows.address(), job + sources, (outputs, lses, out, lse), items, threads, scratch=scratch)]

@@ -104,7 +104,7 @@ def states_at(call: Attention, memory: View) -> View:
 @unrolled
 def as_left_operand(floats: View, stride: int, stored: Format) -> View:
     """Rows that start `stride` floats apart, seen as the left operand of a GEMM with a panel in the format `stored`."""
-    left = dot_for(stored).left
+    left = dot_for(stored).lhs
     return floats.cast(left).with_stride(stride * (F32.bytes // left.bytes))
 
 
@@ -144,7 +144,7 @@ def _pack_query(formats: PageFormat, query: View, count: int) -> None:
     """Convert a query of floats, in place, to the format of QK's left operand."""
     for column in range(0, count, GRANULE):
         packed = as_left_operand(query, 0, formats.keys).after(column)
-        dot_for(formats.keys).store_left(packed, query.after(column).load(GRANULE))
+        dot_for(formats.keys).store_lhs(packed, query.after(column).load(GRANULE))
 
 
 @native

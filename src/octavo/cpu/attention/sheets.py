@@ -9,26 +9,17 @@ from typing import Any
 from octavo.cpu.attention.arguments import BLOCK, Attention
 from octavo.cpu.attention.reader import Reader, without_hidden_tokens
 from octavo.cpu.attention.scratch import BAND_ROWS, Band, KeyRange, Scratch, align_up, one_block_later
-from octavo.cpu.gemm.kv_lhs import round_left
+from octavo.cpu.gemm.kv_lhs import round_lhs, round_lhs_bytes
 from octavo.cpu.gemm.microkernel import DEPTH_STEP, multiply
 from octavo.cpu.kv.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
 from octavo.formats import F32, QuantisedKV
 
-_ROWS_ROUNDED_TOGETHER = 4  # by `round_left`
-_WIDEST_ROUNDED_BYTES = 2  # of the integers that `round_left` makes
-
-
-def round_left_bytes(rows: int, depth: int) -> int:
-    """The most spare memory that `round_left` uses: its factors, two rows of ranges, and the rounded rows."""
-    row_bytes = CACHE_LINE + depth * _WIDEST_ROUNDED_BYTES
-    return (GRANULE + 2 * depth) * F32.bytes + align_up(rows, _ROWS_ROUNDED_TOGETHER) * row_bytes
-
 
 def reader_bytes(key_depth: int) -> int:
     """The most that this reader uses at `scratch.reader`: a band's queries or weights, rounded to integers."""
-    return round_left_bytes(BAND_ROWS, max(key_depth, BLOCK))
+    return round_lhs_bytes(BAND_ROWS, max(key_depth, BLOCK))
 
 
 @native
@@ -83,7 +74,7 @@ def _score_sheet(
     depth = call.pages.geometry.key_depth
     keys = key_panel(call.pages, formats, sheet)
     if isinstance(formats.keys, QuantisedKV):
-        queries, keys, upcoming = round_left(queries, keys, rows, depth, False, upcoming, scratch.reader)
+        queries, keys, upcoming = round_lhs(queries, keys, rows, depth, False, upcoming, scratch.reader)
     multiply(scores, queries, keys, rows, depth, width, False, upcoming)
 
 
@@ -128,7 +119,7 @@ def _add_codes(
     rows = scratch.band.rows
     depth = call.pages.geometry.sheet_tokens
     nan_safe = scratch.band.nan_safe != 0
-    rounded, codes, upcoming = round_left(weights, values, rows, depth, nan_safe, upcoming, scratch.reader)
+    rounded, codes, upcoming = round_lhs(weights, values, rows, depth, nan_safe, upcoming, scratch.reader)
     multiply(accumulators, rounded, codes, rows, depth, call.pages.geometry.value_width, True, upcoming)
 
 

@@ -74,7 +74,7 @@ def _exponentiate(dot: Dot, scores: View, weights: View, state: View, scale: flo
     row_max = state[ROW_MAX]
     for column in range(0, BLOCK, 2 * GRANULE):  # two granules at a time, to hide the polynomial's latency
         granules = softmax_weight(scores.after(column).with_stride(GRANULE).load_rows(2, GRANULE) - row_max, scale)
-        dot.store_left(weights.after(column).with_stride(GRANULE), granules)
+        dot.store_lhs(weights.after(column).with_stride(GRANULE), granules)
         sums += granules.row(0) + granules.row(1)
     state.store(sums)
 

@@ -140,7 +140,7 @@ def _as_codes(element: QuantisedKV, words: View) -> View:
 
 
 @outlined
-def round_left(
+def round_lhs(
     lhs: View, panel: View, rows: int, depth: int, nan_safe: bool, upcoming: View, spare: View
 ) -> tuple[View, View, View]:
     """Round fp32 `lhs` [rows, depth] for a GEMM with a quantised `panel`. `depth` is whole granules.

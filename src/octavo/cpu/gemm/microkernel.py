@@ -134,7 +134,7 @@ def multiply(out: View, lhs: View, panel: Any, rows: int, depth: int, width: int
     """Compute fp32 `out[:rows, :width] = lhs[:rows, :depth] @ panel[:depth, :width]`, or `+=` if `add`.
 
     `panel` is a `View` of a packed panel, a `RowPanel`, or a `ColumnPanel`, which ignores `add`. `lhs` is in the format
-    that the panel's dot broadcasts; for a quantised cache, both operands come from `round_left`. `width` is whole
+    that the panel's dot broadcasts; for a quantised cache, both operands come from `round_lhs`. `width` is whole
     granules, and `depth` a multiple of DEPTH_STEP.
 
     `upcoming` is the memory that the caller will read next, `upcoming.stride` bytes of it. It is prefetched evenly over

@@ -104,7 +104,7 @@ def pack(panels: np.ndarray, rows: np.ndarray, element: Quantised) -> None:
         """Turn a part with a row for each of ggml's blocks into [panel, block, *inner, column]."""
         return np.moveaxis(part.reshape(len(panels), PANEL_COLUMNS, blocks, *inner), 1, -1)
 
-    sections.headers[:] = by_column(parts.halves.view(np.float16), -1)
+    sections.headers[:] = by_column(parts.header.view(np.float16), -1)
     if parts.factors is not None:
         if parts.offset_factors is None:
             factors = parts.factors

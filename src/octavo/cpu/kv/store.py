@@ -89,7 +89,7 @@ class HostStore:
             rest: Any = [side.open for side in sides]
             open_tokens = len(rest[_KEYS])
             batch = _last_tokens(open_tokens, body_tokens + open_tokens, table, tail)
-            run(transfer.launches(self.pages, batch, layer, rest, writing=True, seals_open=True))
+            run(transfer.launches(self.pages, batch, layer, rest, writing=True, quantises_open=True))
 
     def _open_dtypes(self) -> tuple[np.dtype, np.dtype]:
         formats = self.formats.open

@@ -120,12 +120,12 @@ def launches(
     arrays: Sequence[np.ndarray],
     writing: bool,
     raw: bool = False,
-    seals_open: bool = False,
+    quantises_open: bool = False,
 ) -> list[Launch]:
     """Make the launches that write the batch's new tokens from `arrays`, or read the tokens into them.
 
     `arrays` are the keys and the values, each [..., heads, dim]. The last two options are for quantised pages. With
-    `raw` the arrays hold codes. With `seals_open` a sheet is quantised into its page even if it is not full yet.
+    `raw` the arrays hold codes. With `quantises_open` a sheet is quantised into its page even if it is not full yet.
     """
     versions = pages.versions if writing else None
     if isinstance(pages, StridedPages):
@@ -142,7 +142,7 @@ def launches(
         values=rows_of(values),
         raw=raw,
         item_tokens=item_tokens,
-        quantises_open=seals_open,
+        quantises_open=quantises_open,
     )
     function = (write_tokens if writing else read_tokens).address(pages.formats)
     items = -(-rows // item_tokens)

@@ -105,7 +105,7 @@ class Activations(Record):
         block_row = k // DEPTH_BLOCK * self.rows + row
         if isinstance(layout, Int8Activations):
             return self.data.with_stride(LHS_ROW_BYTES).at(block_row, k % DEPTH_BLOCK // STRIPE * LHS_STRIPE_BYTES)
-        return self.data.cast(layout.dot.left).with_stride(DEPTH_BLOCK).at(block_row, k % DEPTH_BLOCK)
+        return self.data.cast(layout.dot.lhs).with_stride(DEPTH_BLOCK).at(block_row, k % DEPTH_BLOCK)
 
     def lhs_for(self, stored: Format, row: Any, k: Any) -> View:
         """That view, as the GEMM for weights of the format `stored` reads it."""
@@ -127,7 +127,7 @@ def store_stripe(activations: Activations, row: Any, k: Any, numbers: View) -> N
 
     def store(layout: ActivationFormat) -> None:
         if isinstance(layout, FloatActivations):
-            layout.dot.store_left(activations.view(layout, row, k), numbers.load(STRIPE))
+            layout.dot.store_lhs(activations.view(layout, row, k), numbers.load(STRIPE))
         elif layout.scale_span == STRIPE:
             _quantise(layout, activations, row, k, numbers)
 

@@ -15,7 +15,7 @@ import numpy as np
 from octavo.cpu.linear.activations import RowSlice
 from octavo.cpu.linear.chain import Chain, float_rows
 from octavo.cpu.linear.projection import MOST_GROUP_ROWS, Routing, RowGroup, item_count
-from octavo.cpu.rowwise.row_launches import Share, item_rows
+from octavo.cpu.rowwise.row_launches import Share, item_rows, plan_rows
 from octavo.cpu.rowwise.rows import NO_ROWS, Rows, read_index, read_row, rows_of, write_index, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
@@ -179,25 +179,10 @@ def choose_experts(job: Choosing, item: int, scratch: View) -> None:
         write_row(job.weights, token, 0, job.top_k, chosen)
 
 
-class _RowPlan(NamedTuple):
-    share: bytes
-    items: int
-    threads: int
-
-
-def _plan_rows(shape: tuple[int, ...]) -> _RowPlan:
-    """Cut an array's rows into work items of at least 16,384 elements, and at most eight items for each thread."""
-    rows = math.prod(shape[:-1])
-    columns = shape[-1]
-    per_item = 1 + max((1 << 14) // columns, rows // (8 * thread_count()))
-    share = Share.pack(rows=rows, columns=columns, item_rows=per_item)
-    return _RowPlan(share, items=-(-rows // per_item), threads=threads_for(8 * rows * columns))
-
-
 def choosing_launch(logits: np.ndarray, normalise: bool, ids: np.ndarray, weights: np.ndarray) -> Launch:
     """The launch that routes `logits` [..., experts], and writes `ids` and `weights`, both [..., top_k]."""
     top_k = ids.shape[-1]
-    plan = _plan_rows(logits.shape)
+    plan = plan_rows(logits.shape)
     job = Choosing.pack(
         share=plan.share,
         logits=rows_of(logits),
@@ -260,7 +245,7 @@ def _in_chunks(
         )
         result.append(launch(sort_choices.address(), sorting, None, 1, 1, scratch=down.experts * I64.bytes))
         result += chain.stages(RowSlice.pack(array=x, first=first), destination, count * top_k, space, routing)
-        plan = _plan_rows((count, down.outputs))
+        plan = plan_rows((count, down.outputs))
         mixing = Mixing.pack(
             share=plan.share,
             first_token=first,

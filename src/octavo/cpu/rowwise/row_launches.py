@@ -46,39 +46,19 @@ def streamed(element: Format, row: View, column: Any) -> View:
     return granule
 
 
+def cut_into_items(rows: int, columns: int, available_threads: int) -> tuple[int, int, int]:
+    """Return the rows in each work item, the count of items, and how many threads are worth waking."""
+    per_item = 1 + max(_LEAST_ITEM_ELEMENTS // max(columns, 1), rows // (_MOST_ITEMS_PER_THREAD * available_threads))
+    return per_item, -(-rows // per_item), threads_for(rows * columns * _WORK_PER_ELEMENT)
+
+
 @lru_cache(maxsize=1024)
 def _plan_rows(shape: tuple[int, ...], available_threads: int) -> RowPlan:
     rows = math.prod(shape[:-1])
-    columns = shape[-1]
-    per_item = 1 + max(_LEAST_ITEM_ELEMENTS // max(columns, 1), rows // (_MOST_ITEMS_PER_THREAD * available_threads))
-    return RowPlan(
-        share=Share.pack(rows=rows, columns=columns, item_rows=per_item),
-        items=-(-rows // per_item),
-        threads=threads_for(rows * columns * _WORK_PER_ELEMENT),
-    )
+    per_item, items, threads = cut_into_items(rows, shape[-1], available_threads)
+    return RowPlan(Share.pack(rows=rows, columns=shape[-1], item_rows=per_item), items, threads)
 
 
 def plan_rows(shape: tuple[int, ...]) -> RowPlan:
     """Cut an array of this shape into work items. Its rows lie along the last axis."""
     return _plan_rows(shape, thread_count())
-
-
-def row_launch(
-    kernel: Kernel,
-    record: type[Record],
-    shape: tuple[int, ...],
-    fields: tuple | dict[str, Any],
-    arrays: object,
-    trailer: bytes = b"",
-    *,
-    scratch: int = SCRATCH_BYTES,
-) -> Launch:
-    """Make a launch over the rows of an array of this shape.
-
-    `record` starts with a `share`, and `fields` are its other fields, by name or in order. `trailer` follows it.
-    """
-    plan = plan_rows(shape)
-    if isinstance(fields, tuple):
-        fields = dict(zip(list(record.__annotations__)[1:], fields, strict=True))
-    job = record.pack(share=plan.share, **fields) + trailer
-    return launch(kernel.address(), job, arrays, plan.items, plan.threads, scratch=scratch)

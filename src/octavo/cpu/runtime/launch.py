@@ -52,7 +52,7 @@ def _too_much_scratch(size: int) -> AssertionError:
     return AssertionError(f"a launch needs {size:,} bytes of scratch, but a thread has {SCRATCH_BYTES:,}")
 
 
-def launch(function: int, arguments: bytes, arrays: Any, items: int, threads: int, *, scratch: int = 0) -> Launch:
+def launch(function: int, arguments: bytes, arrays: Any, items: int, threads: int, *, scratch: int) -> Launch:
     """Make a launch whose count of work items follows from shapes.
 
     `function` is a `Kernel`'s address and `arguments` is its packed record. `threads` is how many are worth waking.
@@ -64,7 +64,7 @@ def launch(function: int, arguments: bytes, arrays: Any, items: int, threads: in
     return Launch(header + arguments, arrays, None, scratch)
 
 
-def planned_launch(function: int, arguments: bytes, arrays: Any, extent: int, *, scratch: int = 0) -> Launch:
+def planned_launch(function: int, arguments: bytes, arrays: Any, extent: int, *, scratch: int) -> Launch:
     """Make a launch whose size depends on values. An earlier launch writes an `Extent` at the address `extent`."""
     if scratch > SCRATCH_BYTES:
         raise _too_much_scratch(scratch)

@@ -29,14 +29,14 @@ Loader = Callable[[int], Tile]  # emits the load of one vector of an operand, gi
 class Dot:
     """Fused multiply-add in fp32. It serves every format on every target, and rounds neither operand."""
 
-    left: Format = F32  # the format in which the lhs must be stored
+    lhs: Format = F32  # the format in which the lhs must be stored
     depth: int = 1  # how many products one instruction adds into each lane
 
-    def store_left(self, destination: View, tile: Tile) -> None:
+    def store_lhs(self, destination: View, tile: Tile) -> None:
         """Store fp32 numbers as part of an lhs."""
         destination.store(tile)
 
-    def load_left(self, lhs: View) -> Tile:
+    def load_lhs(self, lhs: View) -> Tile:
         """Load `depth` elements of the lhs as one scalar, to be broadcast."""
         return lhs[0]
 
@@ -64,7 +64,7 @@ class Dot:
 
     def add_outer(self, sums: Tile, lhs: View, panel: View | RowPanel, k: int) -> Tile:
         """One step of the broadcast form: `sums[r, c] + lhs[r, k] * panel[k, c]`, over `depth` values of `k`."""
-        return self._add_products(sums, lambda row: self.load_left(lhs.at(row, k)), self.right_loader(panel, k))
+        return self._add_products(sums, lambda row: self.load_lhs(lhs.at(row, k)), self.right_loader(panel, k))
 
     def column_lanes(self, element: Format) -> int:
         """How many lanes one column takes in the form along the lanes."""
@@ -80,7 +80,7 @@ class Dot:
         lanes = self.column_lanes(element)
         columns_per_vector = target().lanes // lanes
         panel_piece = ir.VectorType(CODECS[element].stored, lanes * self.depth)
-        lhs_piece = ir.VectorType(FLOAT if self.left is F32 else INT32, lanes)
+        lhs_piece = ir.VectorType(FLOAT if self.lhs is F32 else INT32, lanes)
 
         def load_lhs(row: int) -> Tile:
             return Tile([concatenate([lhs.row(row).read(lhs_piece)] * columns_per_vector)])
@@ -117,13 +117,13 @@ class PairDot(Dot):
 
     instruction: Callable[[Tile, Tile, Tile], Tile]  # takes the arguments of `multiply_add`
     to_bf16: Callable[[ir.Value], ir.Value]  # rounds a vector of floats
-    left: Format = BF16
+    lhs: Format = BF16
     depth: int = 2
 
-    def store_left(self, destination: View, tile: Tile) -> None:
+    def store_lhs(self, destination: View, tile: Tile) -> None:
         destination.store_encoded(tile.map(self.to_bf16))
 
-    def load_left(self, lhs: View) -> Tile:
+    def load_lhs(self, lhs: View) -> Tile:
         return lhs.cast(I32)[0]
 
     def decode(self, stored: ir.Value, element: Format) -> Tile:

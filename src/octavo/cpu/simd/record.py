@@ -18,7 +18,7 @@ def _packer(record: str, fields: list[str], layout: struct.Struct) -> Callable[.
     """
     names = ", ".join(fields)
     scope: dict[str, Any] = {"_pack": layout.pack}
-    exec(f"def {record}({names}): return _pack({names})", scope)
+    exec(f"def {record}(*, {names}): return _pack({names})", scope)
     return scope[record]
 
 

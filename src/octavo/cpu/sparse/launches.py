@@ -125,7 +125,7 @@ def _stage_launches(
     ]
 
 
-class NarrowedBatch(AnyBatch):
+class SelectedBatch(AnyBatch):
     """The batch `whole`, with only the pages that its queries select. Its launches fill it in.
 
     `queries` is [tokens, query heads, key_dim], and `policy` has a value for each field of a `Policy`. No sequence may

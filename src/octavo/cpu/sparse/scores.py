@@ -3,9 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from octavo.cpu.attention.sheets import round_left_bytes
 from octavo.cpu.gemm.along_lanes import COLUMN_OVERRUN, PARTIAL_FLOATS
-from octavo.cpu.gemm.kv_lhs import round_left
+from octavo.cpu.gemm.kv_lhs import round_lhs, round_lhs_bytes
 from octavo.cpu.gemm.microkernel import TILE_ROWS, multiply
 from octavo.cpu.gemm.panel_copy import fill_steps
 from octavo.cpu.kv.batches import Batch, Entry, entry_of
@@ -74,7 +73,7 @@ class _RescoreOffsets(NamedTuple):
     score_rows: int  # where each query's row starts in the plan's scores
     totals: int  # each query's log-sum-exp over the page so far; whole granules are stored to it
     queries: int  # [_BAND_ROWS][2 * depth]
-    rounded: int  # `round_left`'s spare
+    rounded: int  # `round_lhs`'s spare
 
 
 @unrolled
@@ -87,7 +86,7 @@ def _rescore_offsets(depth: Any) -> _RescoreOffsets:
 
 
 def rescore_scratch_bytes(depth: int) -> int:
-    return _rescore_offsets(depth).rounded + round_left_bytes(_BAND_ROWS, depth)
+    return _rescore_offsets(depth).rounded + round_lhs_bytes(_BAND_ROWS, depth)
 
 
 @native
@@ -275,7 +274,7 @@ def rescore_pages(job: Selection, item: int, scratch: View) -> None:
                 else:
                     following = columns[min(place + 1, stop - 1)] * page_size
                 upcoming = sketch_of(job, entry, stored_head, following)
-                rounded, codes, ahead = round_left(queries, sketch.cast(INT4), rows, depth, False, upcoming, spare)
+                rounded, codes, ahead = round_lhs(queries, sketch.cast(INT4), rows, depth, False, upcoming, spare)
                 multiply(logits, rounded, codes, rows, depth, tokens, False, ahead)
                 for row in range(0, rows, _ROWS_TOGETHER):
                     _add_log_sums(totals.after(row), logits.row(row), tokens, offset == 0)
