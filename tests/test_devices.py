@@ -1,3 +1,5 @@
+"""Choosing a device, refusing mixed ones, and importing torch and Triton only when they are needed."""
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from octavo.devices import DeviceArray
 
 
 def elsewhere(*shape, dtype=torch.float32):
-    """On a GPU if there is one, and otherwise as good as that for a call that has to be refused."""
+    """A tensor on a GPU or, without one, an array that claims to be there, which is enough for a call to refuse."""
     tensor = torch.zeros(shape, dtype=dtype)
     return tensor.cuda() if HAS_GPU else DeviceArray(tensor, "cuda:0")
 

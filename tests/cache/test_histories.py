@@ -12,7 +12,7 @@ from support.batches import scrambled_cache
 import octavo
 
 PAGES, WINDOW = 30, 40
-# How far a key may stray. Tokens' numbers are whole, so one in the wrong place shows.
+# The error allowed in a key. Keys are whole numbers, so a token in the wrong place exceeds it.
 TOLERANCES = {"f32": 0, "int8": 0.45}
 
 

@@ -1,3 +1,5 @@
+"""KVCache's bookkeeping: steps, capacity, copy-on-write, stale steps and bad arguments."""
+
 import itertools
 
 import numpy as np
@@ -53,7 +55,7 @@ def test_a_step_without_sequences():
 def test_offsets_pass_four_gigabytes():
     cache, (q, k, v) = octavo.KVCache(80, 8, 128, 1 << 16), normal(3, 70, 8, 128, dtype="f16")
     step = cache.extend([cache.new_sequence()], [70])
-    for layer in 79, 79 - 16, 79 - 64:  # which would all land together, were 32 bits to wrap
+    for layer in 79, 79 - 16, 79 - 64:  # these layers would alias each other if offsets wrapped at 32 bits
         cache.write(layer, k, v if layer == 79 else -v, step)
     assert_close(octavo.attention(q, cache, 79, step), reference.attention(q, k, v)[0], "f16")
 

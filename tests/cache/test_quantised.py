@@ -1,3 +1,5 @@
+"""int8 and int4 caches: their accuracy, their size, and the float tails of part-filled pages."""
+
 from itertools import pairwise
 
 import numpy as np
@@ -139,7 +141,7 @@ def test_cutting_and_refilling_a_page_again_and_again_does_not_wear_its_survivor
 def test_its_size(dtype):
     cache, bits = octavo.KVCache(2, 2, 128, 128, dtype), int(dtype[-1]) + 0.375
     step = cache.extend([sequence := cache.new_sequence()], [128])
-    assert cache.nbytes * 8 / (2 * step.tokens * 2 * 256) == bits  # for each number
+    assert cache.nbytes * 8 / (2 * step.tokens * 2 * 256) == bits  # bits for each stored number
     cache.truncate(sequence, 1)
     assert cache.nbytes == 2 * 2 * 64 * 256 * (bits + 16) / 8
 
@@ -174,7 +176,7 @@ def test_the_largest_sums_do_not_overflow(target, dtype):
     k = np.ones((64, 1, 1024), np.float32)
     k[1:] = -1
     batch, q = batch_of(dtype, [k], [k], [1]), np.float32([[[1], [-1]]]).repeat(1024, 2)
-    assert_same_state(batch.attend(q), batch.expected(q), "bf16", lse_bound=0.08)  # 32 times a rounded step
+    assert_same_state(batch.attend(q), batch.expected(q), "bf16", lse_bound=0.08)  # 32 times a scale's rounding
 
 
 def test_bits_do_not_depend_on_threads_or_batch_mates(dtype, use_threads):

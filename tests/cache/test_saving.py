@@ -1,3 +1,5 @@
+"""Saved sequences: round trips, the documented format, older files, and files that must be refused."""
+
 import os
 import signal
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Layers that keep only a window of tokens, against a cache that keeps them all."""
+"""Layers with sliding windows, compared with a cache that keeps every token."""
 
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""The KTransformers adapter's dense attention, layers and task queue."""
+
 import importlib.util
 from pathlib import Path
 
@@ -272,7 +274,7 @@ os._exit(0)  # before its destructors print anything
 
 
 def test_moe_agrees_with_kt_kernel_itself():
-    """In another process, as its threads pin themselves to cores."""
+    """kt-kernel runs in another process, as its threads pin themselves to cores."""
     package = importlib.util.find_spec("kt_kernel")
     if not package or AVX2 not in host.runnable_targets():
         pytest.skip("needs kt-kernel, and AVX2")

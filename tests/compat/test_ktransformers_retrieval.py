@@ -1,3 +1,5 @@
+"""The KTransformers adapter's retrieval of blocks, quantised caches and saved files."""
+
 import pytest
 import torch
 from support.plain_torch import assert_near, attend, shuffled_table

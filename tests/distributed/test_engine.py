@@ -1,3 +1,5 @@
+"""An LLM whose cache is sharded over several ranks."""
+
 import socket
 
 import pytest

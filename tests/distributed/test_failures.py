@@ -1,3 +1,5 @@
+"""Ranks that die, run out of pages or make different calls get errors rather than wrong results."""
+
 import os
 import signal
 

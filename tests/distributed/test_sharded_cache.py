@@ -1,3 +1,5 @@
+"""A sharded cache gives the results of one process, with an even share of the pages on each rank."""
+
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +38,7 @@ def assert_like_one_process(on_each_rank, expected, tolerance):
 @pytest.mark.parametrize("name", CACHES)
 def test_every_rank_gets_what_one_process_does(name, size):
     options = CACHES[name]
-    tolerance = "f32" if options["dtype"] in ("f32", "f16") else "bf16"  # whose weights are rounded
+    tolerance = "f32" if options["dtype"] in ("f32", "f16") else "bf16"  # the others round the softmax's weights
     expected = session(None, options)
     assert_like_one_process(results_on_ranks(size, session, options), expected, tolerance)
 
