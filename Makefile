@@ -17,9 +17,9 @@ run: $(BIN)/octavo
 test: $(BIN)/pytest
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
-# The fastest target alone, and none of the tests that start processes, interpret Triton or fuzz.
+# The fastest target alone, without Triton, other ranks, fuzzing or a real model.
 quick: $(BIN)/pytest
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal -m "not gpu and not slow"
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal --quick tests
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

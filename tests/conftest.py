@@ -18,6 +18,26 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile("quick")
 
 
+# Left out by --quick, as they start processes, fuzz, run a real model or drive another compiler.
+_SLOW = (
+    *("tests/distributed", "tests/gpu", "tests/robustness", "tests/test_tracing.py", "tests/engine/test_real_model.py"),
+    *("tests/cpu/simd/test_targets.py", "tests/cpu/runtime/test_compile_cache.py", "tests/compat/test_tvm.py"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="use only the fastest target, and skip the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        case = item.callspec.params.get("kernels", "native") if hasattr(item, "callspec") else "native"
+        return (case == "native" or case is TESTED_TARGETS[0]) and not item.nodeid.startswith(_SLOW)
+
+    if config.getoption("quick"):
+        items[:] = filter(is_quick, items)
+
+
 def pytest_configure(config):
     """Keep compiled kernels in pytest's cache, apart from the user's."""
     os.environ["OCTAVO_CACHE_DIR"] = str(config.cache.mkdir("kernels"))

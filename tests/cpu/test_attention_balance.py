@@ -5,7 +5,7 @@ import pytest
 from support.balance import THREADS, fields, finish_time, launches_of, words_at
 
 from octavo.bench.cases import RAGGED_LENGTHS, AttentionCase
-from octavo.cpu.attention.arguments import Attention, KvSplit, Plan
+from octavo.cpu.attention.arguments import AttentionJob, KvSplit, Plan
 from octavo.formats import F16, I64, INT8
 
 
@@ -13,7 +13,7 @@ def attention_balance(case):
     """The share of the call's time for which the threads are busy, going by the planner's estimates of work."""
     *_, kernel_launch = launches_of(case.calls(1)[0])
     _, items, threads, arguments = kernel_launch
-    plan = fields(Plan, fields(Attention, arguments).plan)
+    plan = fields(Plan, fields(AttentionJob, arguments).plan)
     first_splits = words_at(plan.first_splits[0], items + 1)
     split_words = KvSplit.size // I64.bytes
     splits = words_at(plan.splits[0], first_splits[-1] * split_words).reshape(-1, split_words)

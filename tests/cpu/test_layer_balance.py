@@ -7,7 +7,7 @@ import pytest
 from support.balance import THREADS, fields, finish_time, launches_of, words_at
 
 from octavo.bench.cases import MlpCase, MoeCase
-from octavo.cpu.linear.panels import Weights
+from octavo.cpu.linear.panels import PanelWeights
 from octavo.cpu.linear.projection import Projection, RowGroup, _first_panel, project
 from octavo.formats import F16, I64
 
@@ -34,7 +34,7 @@ def layer_balance(case):
         if function != project.address(case.stored):
             continue
         job = fields(Projection, words)
-        weights = fields(Weights, job.weights)
+        weights = fields(PanelWeights, job.weights)
         groups = job.panel_groups[0]
         outline = SimpleNamespace(panel_groups=groups, weights=SimpleNamespace(count=weights.count[0]))
         panels = np.diff([_first_panel.function(outline, group) for group in range(groups + 1)])

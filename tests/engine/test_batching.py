@@ -141,7 +141,7 @@ def test_a_thousand_mixed_requests_with_cancellations_leak_nothing(model):
         streams.clear()
         llm.forget()
         gc.collect()
-        assert (llm.cache.nbytes, llm.cache._sequences) == (0, {})
+        assert (llm.cache.nbytes, llm.cache._manager.sequences) == (0, {})
 
     def held_bytes():
         llm._loop._runner._graph_for.cache_clear()
@@ -159,7 +159,7 @@ def test_samples_start_as_there_is_room(tiny_model, monkeypatch):
     llm, most = octavo.LLM(tiny_model, kv="int8", capacity=512), []
     expected, extend = octavo.LLM(tiny_model, kv="int8").generate(TEXT[:70], 3, n=200, **SAMPLED), llm.cache.extend
     monkeypatch.setattr(
-        llm.cache, "extend", lambda *both, **out: most.append(len(llm.cache._sequences)) or extend(*both, **out)
+        llm.cache, "extend", lambda *both, **out: most.append(len(llm.cache._manager.sequences)) or extend(*both, **out)
     )
     assert llm.generate(TEXT[:70], 3, n=200, **SAMPLED) == expected
     assert max(most) <= 512 // 64 + 2  # each has an open page, which lies outside the capacity

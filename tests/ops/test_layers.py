@@ -85,7 +85,7 @@ class OwnF16Dot(Target):
 
 
 def test_activations_are_packed_for_the_dot_that_reads_them(monkeypatch):
-    rounding = OwnF16Dot("bf16-activations", f16_dot=Dot(left=BF16))
+    rounding = OwnF16Dot("bf16-activations", f16_dot=Dot(lhs=BF16))
     monkeypatch.setattr(host, "active_target", lambda: rounding)
     x, weights = normal(7, 200, dtype="bf16"), mlp_weights(200, 70, "f16")
     assert_close(octavo.MLP(*weights)(x), reference.mlp(x, *weights), "bf16")

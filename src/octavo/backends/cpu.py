@@ -138,7 +138,9 @@ class CpuBackend(Backend[np.ndarray, Paged, AnyPages, AnyBatch, HostStore]):
         rotation = row_kernels.rope_launch(x, cos, sin, positions, interleaved, out)
         submit("rope", [*checks, rotation], allocated=allocated)
 
-    def pack_weights(self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], stored: Format) -> Panels:
+    def pack_weights(
+        self, matrices: Sequence[np.ndarray], biases: Sequence[np.ndarray | None], stored: Format
+    ) -> Panels:
         with np.errstate(over="raise"):
             return Panels(matrices, biases, stored)
 

@@ -22,7 +22,7 @@ from octavo.gpu import layers, rowwise
 from octavo.gpu import slots as slot_kernels
 from octavo.gpu.attention import launches as attention_launches
 from octavo.gpu.attention import merging
-from octavo.gpu.attention.launches import Layer
+from octavo.gpu.attention.launches import LayerPages
 from octavo.gpu.batches import DeviceBatch, Table, Vectors
 from octavo.gpu.launch import DeviceLaunch
 from octavo.gpu.pages import Paged, paged
@@ -60,7 +60,7 @@ def _host_batch(tables: CallerTables[DeviceArray]) -> TableBatch | None:
     return TableBatch(tables.tokens, tables.page_count, tables.page_size, page_table, vectors, tables.writing)
 
 
-class GpuBackend(Backend[DeviceArray, Paged, Layer, GpuBatch, DeviceStore]):
+class GpuBackend(Backend[DeviceArray, Paged, LayerPages, GpuBatch, DeviceStore]):
     def __init__(self, device: str) -> None:
         self.device = device
         self.captures_python = device == INTERPRETER  # a CUDA graph replays only kernels
@@ -68,7 +68,7 @@ class GpuBackend(Backend[DeviceArray, Paged, Layer, GpuBatch, DeviceStore]):
     def submit_attention(
         self,
         call: AttentionCall[DeviceArray],
-        pages: Layer,
+        pages: LayerPages,
         layer: int,
         batch: GpuBatch,
         backlogs: Sequence[Backlog] = (),
@@ -105,7 +105,7 @@ class GpuBackend(Backend[DeviceArray, Paged, Layer, GpuBatch, DeviceStore]):
 
     def step_inputs(
         self, store: DeviceStore, layer: int, batch: PackedBatch, mirror: DeviceStep | None
-    ) -> tuple[Layer, GpuBatch]:
+    ) -> tuple[LayerPages, GpuBatch]:
         assert mirror
         return store.layers[layer], GpuBatch(DeviceLaunch(self.device, mirror.memos), mirror.batch, batch)
 
@@ -127,8 +127,8 @@ class GpuBackend(Backend[DeviceArray, Paged, Layer, GpuBatch, DeviceStore]):
     def describe_pool(self, array: DeviceArray, axes: str, are_keys: bool) -> Paged:
         return paged(array.tensor, axes)
 
-    def pages_of(self, keys: Paged, values: Paged) -> Layer:
-        return Layer(keys, values)
+    def pages_of(self, keys: Paged, values: Paged) -> LayerPages:
+        return LayerPages(keys, values)
 
     def table_batch(self, tables: CallerTables[DeviceArray]) -> GpuBatch:
         launch = DeviceLaunch(self.device)

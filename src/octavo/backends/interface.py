@@ -46,7 +46,7 @@ class PageGrid(Protocol):
     def page_size(self) -> int: ...
 
 
-class Pool(PageGrid, Protocol):
+class PoolLike(PageGrid, Protocol):
     """A caller's array of key pages or of value pages, together with the meaning of its axes."""
 
     @property
@@ -55,7 +55,7 @@ class Pool(PageGrid, Protocol):
     def dim(self) -> int: ...
 
 
-class Pages(Protocol):
+class PagesLike(Protocol):
     """The keys and the values that one attention call reads."""
 
     @property
@@ -66,14 +66,14 @@ class Pages(Protocol):
     def value_dim(self) -> int: ...
 
 
-class Batch(Protocol):
+class BatchLike(Protocol):
     """The lengths and page tables of a call's sequences, in the form that one device's kernels read."""
 
     @property
     def most_sequences(self) -> int: ...
 
 
-class Store(Protocol):
+class StoreLike(Protocol):
     """The memory of a cache's pages, and what the cache does to it outside a step.
 
     `table` is a sequence's page numbers, and `tail` is the tail that its last tokens are in, if there is one.
@@ -113,10 +113,10 @@ class Store(Protocol):
 
 
 OperandT = TypeVar("OperandT", bound=Operand)
-PoolT = TypeVar("PoolT", bound=Pool)
-PagesT = TypeVar("PagesT", bound=Pages)
-BatchT = TypeVar("BatchT", bound=Batch)
-StoreT = TypeVar("StoreT", bound=Store)
+PoolT = TypeVar("PoolT", bound=PoolLike)
+PagesT = TypeVar("PagesT", bound=PagesLike)
+BatchT = TypeVar("BatchT", bound=BatchLike)
+StoreT = TypeVar("StoreT", bound=StoreLike)
 
 
 @dataclass(slots=True)
@@ -281,4 +281,4 @@ class Backend(ABC, Generic[OperandT, PoolT, PagesT, BatchT, StoreT]):
         """Submit `function()` as an op, so that it runs in order with the kernels around it."""
 
 
-AnyBackend = Backend[Operand, Pool, Pages, Batch, Store]  # as an op sees it, without knowing the device
+AnyBackend = Backend[Operand, PoolLike, PagesLike, BatchLike, StoreLike]  # as an op sees it, without knowing the device

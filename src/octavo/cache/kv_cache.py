@@ -15,7 +15,7 @@ import numpy as np
 from octavo.arguments import whole_number
 from octavo.arrays import Array, as_operand, check_shape, like, same_elements
 from octavo.backends import backend_for
-from octavo.backends.interface import Store
+from octavo.backends.interface import StoreLike
 from octavo.cache import saved
 from octavo.cache.layer_groups import LayerGroup, Layers, checked_windows, layers_by_window
 from octavo.cache.manager import SequenceManager
@@ -103,7 +103,6 @@ class KVCache:
             for number, (group_window, group_layers) in enumerate(layers_by_window(self.windows).items())
         ]
         self._manager = SequenceManager(self.store, self.windows, groups)
-        self._sequences = self._manager.sequences
         self.handle = handle_for(self)
         self.identity = object()  # a step names its cache by this, so that it does not keep the pages alive
 
@@ -364,7 +363,7 @@ class KVCache:
 
     # `ShardedKVCache` overrides these three.
 
-    def _new_stores(self, shape: StoreShape) -> tuple[Store, Store]:
+    def _new_stores(self, shape: StoreShape) -> tuple[StoreLike, StoreLike]:
         """Allocate the pages. Returns `store` and `local_store`."""
         store = self.backend.new_store(shape, self.formats, self.values_in_keys)
         return store, store

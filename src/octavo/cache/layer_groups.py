@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from octavo.arguments import whole_number
-from octavo.backends.interface import Store
+from octavo.backends.interface import StoreLike
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.sequence import PageTable, Sequence
 from octavo.cpu.kv.pages import SHEET_TOKENS
@@ -59,7 +59,7 @@ class LayerGroup:
     Methods that take `sequences` and `counts` are about adding `counts[n]` tokens to `sequences[n]`.
     """
 
-    def __init__(self, number: int, window: int | None, layers: Layers, rewind: int, store: Store) -> None:
+    def __init__(self, number: int, window: int | None, layers: Layers, rewind: int, store: StoreLike) -> None:
         self.number = number
         self.window = window
         self.allocator = PageAllocator(store.shape.pages)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from octavo.arguments import whole_number
-from octavo.backends.interface import Store
+from octavo.backends.interface import StoreLike
 from octavo.cache import saved, tails
 from octavo.cache.layer_groups import LayerGroup, Windows
 from octavo.cache.sequence import Sequence
@@ -21,7 +21,7 @@ class SequenceManager:
     It neither locks nor waits for streams: `KVCache` does both before it changes anything here.
     """
 
-    def __init__(self, store: Store, windows: Windows, groups: list[LayerGroup]) -> None:
+    def __init__(self, store: StoreLike, windows: Windows, groups: list[LayerGroup]) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.groups = groups
         # The group with the widest window holds every token that the others do, so it runs out of pages first.

@@ -9,7 +9,7 @@ from octavo.cache.sparse import Sparse
 from octavo.cpu.kv.batches import AnyBatch, PackedBatch
 from octavo.cpu.kv.pages import AnyPages, StoreShape
 from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.sparse.launches import SelectedBatch, PageIndex
+from octavo.cpu.sparse.launches import PageIndex, SelectedBatch
 from octavo.scoring import Scoring
 
 

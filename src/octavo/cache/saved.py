@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from octavo.backends.interface import Store, Tail
+from octavo.backends.interface import StoreLike, Tail
 from octavo.cache.layer_groups import Windows, first_kept
 from octavo.cpu.runtime.memory import round_up
 from octavo.errors import BadCacheFile
@@ -67,7 +67,7 @@ class Chunk(NamedTuple):
 class Tokens(NamedTuple):
     """Where a sequence's tokens are in a store."""
 
-    store: Store
+    store: StoreLike
     tables: Sequence[np.ndarray]  # a page table for each layer
     length: int
     tail_of: Callable[[int], Tail | None]  # takes a layer
@@ -83,18 +83,18 @@ class Tokens(NamedTuple):
                 yield Chunk(layer, start - first, stop - first, self.tables[layer][start // page_size :], tail)
 
 
-def _first_saved_tokens(store: Store, length: int, windows: Windows) -> list[int]:
+def _first_saved_tokens(store: StoreLike, length: int, windows: Windows) -> list[int]:
     """Each layer's first saved token. A layer with a sliding window leaves out the earlier ones."""
     return [first_kept(length, window, store.shape.page_size) for window in windows or [None] * store.shape.layers]
 
 
-def _side_specs(store: Store) -> tuple[_SideSpec, _SideSpec]:
+def _side_specs(store: StoreLike) -> tuple[_SideSpec, _SideSpec]:
     keys = _SideSpec("keys", store.formats[0], store.shape.key_dim)
     values = _SideSpec("values", store.formats[1], store.shape.value_dim)
     return keys, values
 
 
-def _description(store: Store, model_id: str, windows: Windows) -> dict[str, str]:
+def _description(store: StoreLike, model_id: str, windows: Windows) -> dict[str, str]:
     """The metadata on which a file and a cache must agree."""
     keys, values = _side_specs(store)
     facts = {
@@ -114,7 +114,7 @@ def _description(store: Store, model_id: str, windows: Windows) -> dict[str, str
     return {name: str(fact) for name, fact in facts.items()}
 
 
-def _layout(store: Store, length: int, windows: Windows) -> dict[str, _TensorSpec]:
+def _layout(store: StoreLike, length: int, windows: Windows) -> dict[str, _TensorSpec]:
     """The tensors that hold a sequence of this length, by name."""
     heads, group_size = store.shape.heads, store.tokens_per_group
     keys, values = _side_specs(store)
@@ -236,7 +236,7 @@ def _unpack_nibbles(packed: np.ndarray, dim: int) -> np.ndarray:
 class SavedFile:
     """An open file whose metadata and shapes suit the store. Its tensors' checksums are checked as they are read."""
 
-    def __init__(self, path: str | os.PathLike, file: Any, store: Store, model_id: str, windows: Windows) -> None:
+    def __init__(self, path: str | os.PathLike, file: Any, store: StoreLike, model_id: str, windows: Windows) -> None:
         self._path = path
         self._file = file
         self._store = store
@@ -351,7 +351,7 @@ class SavedFile:
 
 
 @contextmanager
-def opened(path: str | os.PathLike, store: Store, model_id: str, windows: Windows = ()) -> Iterator[SavedFile]:
+def opened(path: str | os.PathLike, store: StoreLike, model_id: str, windows: Windows = ()) -> Iterator[SavedFile]:
     """Open a file for this store. Whatever the safetensors library refuses becomes a `BadCacheFile`."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise BadCacheFile(f"{path} is not a regular file")

@@ -7,11 +7,11 @@ has filled it and the step that did so can no longer be written again. Tail `n` 
 
 from collections.abc import Callable
 
-from octavo.backends.interface import Store, Tail
+from octavo.backends.interface import StoreLike, Tail
 from octavo.cache.sequence import Sequence
 
 
-def extend(store: Store, sequences: list[Sequence], lengths: list[int]) -> None:
+def extend(store: StoreLike, sequences: list[Sequence], lengths: list[int]) -> None:
     """Drop the tails that every layer has filled, and give a tail to each new length that ends inside a group.
 
     No sequence changes until all the tails have been allocated, so running out of memory changes nothing.
@@ -29,13 +29,13 @@ def extend(store: Store, sequences: list[Sequence], lengths: list[int]) -> None:
         sequence.tails = kept
 
 
-def forked(store: Store, parent: Sequence) -> dict[int, Tail]:
+def forked(store: StoreLike, parent: Sequence) -> dict[int, Tail]:
     """The tails for a fork of `parent`. Tails are never shared, so the fork gets a copy of the last one."""
     tail = parent.tail_at(parent.length)
     return {} if tail is None else {parent.length // store.tokens_per_group: store.new_tail(tail)}
 
 
-def truncate(store: Store, sequence: Sequence, length: int, layer_group_of: Callable[[int], int]) -> None:
+def truncate(store: StoreLike, sequence: Sequence, length: int, layer_group_of: Callable[[int], int]) -> None:
     """Drop the tails past `length`, and make sure that the group that it cuts has one.
 
     If that group's tail has already gone, its tokens are dequantised into a new one, and will be quantised again.

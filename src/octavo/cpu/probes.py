@@ -59,7 +59,7 @@ def _operands(stored: Format, numbers: View) -> tuple[Tile, Tile]:
     if stored not in FLOATS:
         return numbers.load(GRANULE).vectors()[0], numbers[0]
     dot = dot_for(stored)
-    rhs = dot.right_loader(numbers.cast(stored), 0)(0)
+    rhs = dot.rhs_loader(numbers.cast(stored), 0)(0)
     return dot.load_lhs(numbers.cast(dot.lhs)), rhs
 
 

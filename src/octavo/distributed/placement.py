@@ -7,7 +7,7 @@ all the pages, and so knows without asking whether another rank has room.
 
 import numpy as np
 
-from octavo.backends.interface import Store
+from octavo.backends.interface import StoreLike
 from octavo.cache.allocator import PageAllocator
 from octavo.cache.layer_groups import LayerGroup, Layers
 from octavo.cache.sequence import Sequence
@@ -48,7 +48,7 @@ class ShardedLayerGroup(LayerGroup):
     allocator: ShardedAllocator
 
     def __init__(
-        self, number: int, window: int | None, layers: Layers, rewind: int, store: Store, ranks: Ranks
+        self, number: int, window: int | None, layers: Layers, rewind: int, store: StoreLike, ranks: Ranks
     ) -> None:
         super().__init__(number, window, layers, rewind, store)
         self._rank = ranks.rank

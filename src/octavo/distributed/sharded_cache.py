@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from octavo.arguments import finite_number
-from octavo.backends.interface import Store
+from octavo.backends.interface import StoreLike
 from octavo.cache import saved
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.layer_groups import LayerGroup, Layers
@@ -93,8 +93,8 @@ class ShardedKVCache(KVCache):
         columns = local_columns * self.ranks.size + self._phase(self._manager.find(sequence))
         return columns[:, columns[0] * self.page_size < self.length(sequence)]
 
-    def _new_stores(self, shape: StoreShape) -> tuple[Store, Store]:
-        def allocate(local_shape: StoreShape) -> Store:
+    def _new_stores(self, shape: StoreShape) -> tuple[StoreLike, StoreLike]:
+        def allocate(local_shape: StoreShape) -> StoreLike:
             return self.backend.new_store(local_shape, self.formats, self.values_in_keys)
 
         store = ShardedStore(shape, self.ranks, allocate)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from octavo.arrays import like
-from octavo.backends.interface import Store, Tail
+from octavo.backends.interface import StoreLike, Tail
 from octavo.cpu.kv.pages import StoreShape
 from octavo.devices import DeviceArray, Operand
 from octavo.distributed.ranks import Ranks
@@ -19,9 +19,9 @@ from octavo.snapshots import Side
 
 
 class ShardedStore:
-    """A `Store` around this rank's `local` one. `read` and `snapshot` are collectives, which every rank must call."""
+    """A store round this rank's `local` one. `read` and `snapshot` are collectives, which every rank must call."""
 
-    def __init__(self, shape: StoreShape, ranks: Ranks, allocate: Callable[[StoreShape], Store]) -> None:
+    def __init__(self, shape: StoreShape, ranks: Ranks, allocate: Callable[[StoreShape], StoreLike]) -> None:
         pages_per_rank = -(-shape.pages // ranks.size)
         self.shape = shape._replace(pages=pages_per_rank * ranks.size)
         self.local = allocate(shape._replace(pages=pages_per_rank + 1))

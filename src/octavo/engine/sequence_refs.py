@@ -14,17 +14,27 @@ class SequenceRef:
         self.sequence = sequence
 
 
+class _Watcher(weakref.ref):
+    """A weak reference to a `SequenceRef`, which remembers the sequence after that has gone."""
+
+    sequence: int
+
+
 class DeferredFrees:
     """The queue of those sequences. The garbage collector may add one at any moment, even inside a cache's call."""
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
-        self._sequences: list[int] = []
+        self._watchers: dict[int, _Watcher] = {}  # by sequence; a weak reference calls back only while it is alive
+        self._unused: list[_Watcher] = []
 
     def ref(self, sequence: int) -> SequenceRef:
         """Take over a sequence. Defer signals from when it is made until this returns, or an exception may leak it."""
         ref = SequenceRef(sequence)
-        weakref.finalize(ref, self._sequences.append, sequence)  # which takes no lock, and keeps no cache alive
+        # The callback takes no lock and runs no Python, so a signal's exception cannot cut it short.
+        watcher = _Watcher(ref, self._unused.append)
+        watcher.sequence = sequence
+        self._watchers[sequence] = watcher
         return ref
 
     def ref_to_fork(self, sequence: int) -> SequenceRef:
@@ -33,7 +43,9 @@ class DeferredFrees:
 
     def free(self) -> None:
         """Free the sequences that nothing refers to any more."""
-        while self._sequences:
+        while self._unused:
             with LOCK, deferred:
-                if self._sequences:  # unless another thread has taken it
-                    self._cache.free(self._sequences.pop())
+                if self._unused:  # unless another thread has taken it
+                    sequence = self._unused.pop().sequence
+                    del self._watchers[sequence]
+                    self._cache.free(sequence)

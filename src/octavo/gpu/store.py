@@ -10,7 +10,7 @@ from octavo.arrays import MOVED_DTYPES, as_numpy, like
 from octavo.devices import DeviceArray, torch_dtype
 from octavo.formats import INT8, Format, QuantisedKV
 from octavo.gpu import quantising, slots
-from octavo.gpu.attention.launches import Layer
+from octavo.gpu.attention.launches import LayerPages
 from octavo.gpu.launch import DeviceLaunch, Memo, allocate, run
 from octavo.gpu.pages import paged
 from octavo.gpu.steps import DeviceStep, slots_of
@@ -71,16 +71,16 @@ class DeviceStore:
         self._tensors.append(tensor)
         return tensor
 
-    def _allocate_float_layers(self) -> list[Layer]:
+    def _allocate_float_layers(self) -> list[LayerPages]:
         key_dtype, value_dtype = self.dtypes
         keys = self._allocate_pages(key_dtype, self.page_size, self.key_dim)
         if self.values_in_keys:
             values = keys[..., : self.value_dim]
         else:
             values = self._allocate_pages(value_dtype, self.page_size, self.value_dim)
-        return [Layer(paged(k, "PHND"), paged(v, "PHND")) for k, v in zip(keys, values, strict=True)]
+        return [LayerPages(paged(k, "PHND"), paged(v, "PHND")) for k, v in zip(keys, values, strict=True)]
 
-    def _allocate_int8_layers(self) -> list[Layer]:
+    def _allocate_int8_layers(self) -> list[LayerPages]:
         keys = self._allocate_pages(torch.uint8, self.page_size, self.key_dim)
         values = self._allocate_pages(torch.uint8, self.value_dim, self.page_size)
         key_ranges = self._allocate_pages(torch.int32, self.key_dim)
@@ -89,7 +89,7 @@ class DeviceStore:
         tail_keys, tail_values = self._keys_and_values(tail)
         tail_spacings = paged(tail_keys, "PHND").spacing, paged(tail_values, "PHND").spacing
         return [
-            Layer(
+            LayerPages(
                 keys=paged(keys[layer], "PHND", key_ranges[layer]),
                 values=paged(values[layer], "PHDN", value_ranges[layer]),
                 tail=tail_spacings,

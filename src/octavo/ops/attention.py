@@ -9,7 +9,7 @@ from octavo.arguments import whole_number
 from octavo.arrays import REAL_DTYPES, Array, as_operand, as_operands, check_shape, empty, like, output
 from octavo.backends import backend_for
 from octavo.backends.cpu import CPU_BACKEND
-from octavo.backends.interface import AttentionCall, Batch, Pages
+from octavo.backends.interface import AttentionCall, BatchLike, PagesLike
 from octavo.cache.kv_cache import KVCache
 from octavo.cache.sparse import Sparse
 from octavo.cache.step import Step
@@ -75,7 +75,7 @@ def attention(
 
 
 def _submit_sharded_attention(
-    call: AttentionCall[Operand], cache: ShardedKVCache, pages: Pages, layer: int, batch: Batch
+    call: AttentionCall[Operand], cache: ShardedKVCache, pages: PagesLike, layer: int, batch: BatchLike
 ) -> None:
     """Attend to this rank's pages, exchange (output, LSE) states with the other ranks, and merge all the states."""
     backend = cache.backend

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from octavo.arguments import finite_number, whole_number
 from octavo.arrays import MASK_DTYPES, REAL_DTYPES, Array, as_operand, check_broadcast, check_shape, empty, like, output
-from octavo.backends.interface import AttentionCall, Batch, OperandT, Pages
+from octavo.backends.interface import AttentionCall, BatchLike, OperandT, PagesLike
 from octavo.devices import Operand
 from octavo.formats import F32
 from octavo.scoring import UNBOUNDED, Scoring
@@ -36,8 +36,8 @@ class AttentionOptions(NamedTuple):
 def checked_call(
     q: Array,
     queries: OperandT,
-    pages: Pages,
-    batch: Batch,
+    pages: PagesLike,
+    batch: BatchLike,
     options: AttentionOptions,
     out: Array | None,
     return_lse: bool,

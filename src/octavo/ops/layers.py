@@ -4,9 +4,7 @@ from typing import Any, Self
 
 from octavo.arrays import Array, as_operand, output
 from octavo.backends import backend_for
-from octavo.cpu.linear.chain import Chain, launches
-from octavo.devices import CPU
-from octavo.execution.dispatch import submit, submit_to_device
+from octavo.cpu.linear.chain import Chain
 from octavo.ops import results
 from octavo.ops.weights import checked, pack, pack_gated
 from octavo.tracing import handle_for, methods_untraced, traced_as_op

@@ -8,7 +8,7 @@ import numpy as np
 from octavo.arguments import whole_number
 from octavo.arrays import FLOAT_DTYPES, Array, as_operand, check_shape
 from octavo.backends import backend_for
-from octavo.backends.interface import CallerTables, OperandT, PageGrid, Pool
+from octavo.backends.interface import CallerTables, OperandT, PageGrid, PoolLike
 from octavo.devices import Operand
 from octavo.execution.dispatch import indices
 
@@ -22,7 +22,7 @@ Indices = Array | Sequence
 
 def checked_pools(
     given: Sequence[Array], layout: str, max_dim: int, dtypes: Collection[np.dtype] = FLOAT_DTYPES, device: str = ""
-) -> tuple[list[Operand], list[Pool]]:
+) -> tuple[list[Operand], list[PoolLike]]:
     """Check the caller's key pages and, if they are given, its value pages.
 
     Returns them as operands, and as their backend describes them. `device` is the call's, if that is known yet.
@@ -30,7 +30,7 @@ def checked_pools(
     if layout not in list(LAYOUTS):  # a list, so that an unhashable layout gets this error too
         raise ValueError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, not {layout!r}")
     arrays: list[Operand] = []
-    pools: list[Pool] = []
+    pools: list[PoolLike] = []
     for name, pages, axes in zip(("k_pages", "v_pages"), given, LAYOUTS[layout], strict=False):
         array = as_operand(pages, name, device, dtypes)
         device = array.device

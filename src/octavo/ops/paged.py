@@ -18,7 +18,7 @@ from octavo.arrays import (
 )
 from octavo.backends import backend_for
 from octavo.backends.cpu import ONLY_LAYER
-from octavo.backends.interface import Pool
+from octavo.backends.interface import PoolLike
 from octavo.cpu.kv.pages import MAX_HEAD_DIM
 from octavo.cpu.rowwise.bounds import bounds_checks
 from octavo.cpu.rowwise.row_kernels import MAX_COLUMNS
@@ -71,7 +71,7 @@ def paged_attention(
 
 def _checked_write(
     k: Array, v: Array | None, k_pages: Array, v_pages: Array | None, layout: str
-) -> tuple[list[Operand], list[Pool], list[Operand]]:
+) -> tuple[list[Operand], list[PoolLike], list[Operand]]:
     """Check the arrays of a write. Returns the pools as operands, their descriptions, and the tokens for each."""
     if (v is None) != (v_pages is None):
         raise ValueError("v and v_pages must both be given, or both be None")
@@ -90,7 +90,7 @@ def _checked_write(
     return pool_arrays, pools, tokens
 
 
-def _slot_checks(slots: Operand, pool: Pool, least: int | None) -> list[Launch]:
+def _slot_checks(slots: Operand, pool: PoolLike, least: int | None) -> list[Launch]:
     """Launches that check that each slot is in the pool. With `least` of None, negative slots are allowed."""
     count = pool.page_count * pool.page_size
     return bounds_checks(

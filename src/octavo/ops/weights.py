@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.arrays import FLOAT_DTYPES, REAL_DTYPES, Array, as_operand, check_shape
+from octavo.backends import backend_for
 from octavo.cpu.linear.chain import Chain, Gating
 from octavo.cpu.linear.epilogue import ACTIVATION_FUNCTIONS
-from octavo.cpu.linear.panels import Panels
-from octavo.backends import backend_for
 from octavo.devices import CPU
 from octavo.formats import U8, WEIGHTS, Format, Quantised, named_format
 from octavo.ggml import QUANTISABLE, holds_blocks, inputs_of

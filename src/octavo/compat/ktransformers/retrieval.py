@@ -15,7 +15,7 @@ from octavo.cpu.kv.pages import fits_sheets
 from octavo.cpu.runtime.memory import reserve_array, round_up
 from octavo.cpu.simd import GRANULE
 from octavo.cpu.sparse.choices import Choices, Prior, dynamic_anchors
-from octavo.cpu.sparse.launches import SelectedBatch, PageIndex
+from octavo.cpu.sparse.launches import PageIndex, SelectedBatch
 from octavo.formats import F16, F32
 from octavo.scoring import Scoring
 

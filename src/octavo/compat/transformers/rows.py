@@ -82,7 +82,7 @@ def _steps(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
         yield step
 
 
-class Rows:
+class BatchRows:
     """The sequences of a batch's rows. A sequence leaves out its row's padding, which is on the left."""
 
     def __init__(self, shared: Shared, batch: int, dtype: torch.dtype) -> None:
@@ -163,9 +163,9 @@ class Rows:
 
 
 class RowsLayer(OctavoLayer):
-    """One layer's view of `Rows`. transformers asks each layer to crop or reorder, and the first does it for all."""
+    """One layer's view of `BatchRows`. transformers asks each layer to crop or reorder; the first does it for all."""
 
-    def __init__(self, rows: Rows, number: int) -> None:
+    def __init__(self, rows: BatchRows, number: int) -> None:
         self.rows, self.number = rows, number
         self.edits = 0  # how often it has been cropped or reordered, on which all the layers must agree
 

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 from octavo.arrays import as_numpy
 from octavo.compat.transformers.attention import Causal, without_backward
-from octavo.compat.transformers.rows import Rows, RowsLayer, Shared, check_layers_agree
+from octavo.compat.transformers.rows import BatchRows, RowsLayer, Shared, check_layers_agree
 
 _EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 
@@ -39,7 +39,7 @@ class Stepper:
             return None
         batch, tokens, _ = embedded.shape
         earlier = cache.get_seq_length() if cache is not None else 0
-        rows = cache.layers[0].rows if earlier else Rows(self._shared, batch, embedded.dtype)
+        rows = cache.layers[0].rows if earlier else BatchRows(self._shared, batch, embedded.dtype)
         padding = _left_padding(mask, batch, earlier + tokens)
         if padding is None or not np.array_equal(np.minimum(padding, earlier), rows.padding):
             return None

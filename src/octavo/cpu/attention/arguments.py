@@ -49,7 +49,7 @@ class Plan(Record):
     threads: int
 
 
-class Attention(Record):
+class AttentionJob(Record):
     """The arguments of one call."""
 
     queries: Rows  # [tokens, query heads, key_dim]
@@ -100,7 +100,7 @@ def skips_pages(entry: Entry) -> bool:
 
 
 @native
-def original_key(call: Attention, entry: Entry, key: int) -> int:
+def original_key(call: AttentionJob, entry: Entry, key: int) -> int:
     """The position in the whole sequence of the table's key number `key`."""
     if not skips_pages(entry):
         return key
@@ -110,13 +110,13 @@ def original_key(call: Attention, entry: Entry, key: int) -> int:
 
 
 @native
-def position_of(call: Attention, entry: Entry, token: int) -> int:
+def position_of(call: AttentionJob, entry: Entry, token: int) -> int:
     """The position in the whole sequence of the query of new token number `token`."""
     return entry.whole_length - entry.tokens + token + call.options.query_offset
 
 
 @native
-def _on_this_rank(call: Attention, entry: Entry, tokens: int) -> int:
+def _on_this_rank(call: AttentionJob, entry: Entry, tokens: int) -> int:
     """How many of a sequence's first `tokens` tokens this rank holds."""
     if entry.ranks <= 1:
         return tokens
@@ -126,7 +126,7 @@ def _on_this_rank(call: Attention, entry: Entry, tokens: int) -> int:
 
 
 @native
-def _keys_before(call: Attention, entry: Entry, position: int) -> int:
+def _keys_before(call: AttentionJob, entry: Entry, position: int) -> int:
     """How many of the table's keys lie before a position in the whole sequence.
 
     They are counted back from the end, as sparse decode leaves out only pages that come before its queries.
@@ -137,7 +137,7 @@ def _keys_before(call: Attention, entry: Entry, position: int) -> int:
 
 
 @native
-def visible_keys(call: Attention, entry: Entry, position: int) -> tuple[int, int]:
+def visible_keys(call: AttentionJob, entry: Entry, position: int) -> tuple[int, int]:
     """The first key that a query sees, and the one after its last. Neither falls as the position rises."""
     first = position - call.options.left
     stop = position + call.options.right + 1

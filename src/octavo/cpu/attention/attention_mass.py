@@ -5,7 +5,7 @@ This launch follows attention's own. It computes the scores again, and normalise
 
 import numpy as np
 
-from octavo.cpu.attention.arguments import BLOCK, SPAN, Attention, QueryTile
+from octavo.cpu.attention.arguments import BLOCK, SPAN, AttentionJob, QueryTile
 from octavo.cpu.attention.kernel import finish_scores, reader_of, scratch_bytes
 from octavo.cpu.attention.scratch import BAND_ROWS, Scratch, as_left_operand, clear_keys, find_keys, lay_out
 from octavo.cpu.attention.softmax import Row
@@ -25,7 +25,7 @@ _SCRATCH_AT = round_up(QueryTile.size, CACHE_LINE)
 class AttentionMass(Record):
     """A *bucket* is a run of keys whose weights are added together: one key, or one page."""
 
-    call: Attention
+    call: AttentionJob
     out: Floats  # [sequence][query head][bucket], which starts as zeros
     buckets: int
     bucket_keys: int  # 1, or whole granules
@@ -105,7 +105,7 @@ def sum_attention_mass(job: AttentionMass, item: int, memory: View, formats: Pag
 
 
 def attention_mass_launch(call: bytes, pages: AnyPages, sums: np.ndarray, bucket_keys: int) -> Launch:
-    """The launch to follow those of `call`, a packed `Attention` that writes its LSE.
+    """The launch to follow those of `call`, a packed `AttentionJob` that writes its LSE.
 
     `sums` is float32 [sequences, query heads, buckets] of zeros, with room for whole granules of keys.
     """

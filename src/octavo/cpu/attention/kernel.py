@@ -8,7 +8,7 @@ from octavo.cpu.attention import sheets, strides
 from octavo.cpu.attention.arguments import (
     BLOCK,
     SPAN,
-    Attention,
+    AttentionJob,
     KvSplit,
     QueryTile,
     original_key,
@@ -55,7 +55,7 @@ def reader_of(formats: PageFormat) -> Reader:
 
 
 @native
-def finish_scores(call: Attention, scratch: Scratch, row: Row, scores: View) -> None:
+def finish_scores(call: AttentionJob, scratch: Scratch, row: Row, scores: View) -> None:
     """Bias one row's scores for the current block, and hide the keys that the row does not see."""
     start = scratch.band.start
     if call.options.biased:
@@ -72,7 +72,9 @@ def finish_scores(call: Attention, scratch: Scratch, row: Row, scores: View) -> 
 
 
 @native
-def _add_values(formats: PageFormat, call: Attention, scratch: Scratch, rows: Row, scores: View, states: View) -> None:
+def _add_values(
+    formats: PageFormat, call: AttentionJob, scratch: Scratch, rows: Row, scores: View, states: View
+) -> None:
     """Turn the scores of the band's current head into weights, and add the weighted values to its states."""
     reader = reader_of(formats)
     count = scratch.band.rows
@@ -90,7 +92,7 @@ def _add_values(formats: PageFormat, call: Attention, scratch: Scratch, rows: Ro
 
 
 @native
-def _attend_band(formats: PageFormat, call: Attention, scratch: Scratch, first: int, states: View) -> None:
+def _attend_band(formats: PageFormat, call: AttentionJob, scratch: Scratch, first: int, states: View) -> None:
     """Add one block of keys to the states of `scratch.band`, which starts at the tile's row `first`.
 
     Memory never stands idle: both GEMMs prefetch, and so does the softmax between them. Every head's keys come
@@ -113,7 +115,7 @@ def _attend_band(formats: PageFormat, call: Attention, scratch: Scratch, first: 
 
 @outlined
 def _attend_span(
-    call: Attention,
+    call: AttentionJob,
     scratch: Scratch,
     formats: PageFormat,
     span: int,
@@ -173,7 +175,7 @@ def _merge_rows(totals: View, states: View, rows: int) -> None:
 
 
 @native
-def _write_rows(call: Attention, scratch: Scratch, rows: int) -> None:
+def _write_rows(call: AttentionJob, scratch: Scratch, rows: int) -> None:
     """The epilogue: merge each row's sink into its total, and write its output and LSE."""
     value_dim = call.pages.geometry.value_dim
     query_heads = call.heads * call.group
@@ -191,7 +193,7 @@ def _write_rows(call: Attention, scratch: Scratch, rows: int) -> None:
 
 
 @native
-def _attend_split(call: Attention, scratch: Scratch, formats: PageFormat, split: KvSplit) -> None:
+def _attend_split(call: AttentionJob, scratch: Scratch, formats: PageFormat, split: KvSplit) -> None:
     """Attend to one split's spans and, if no other split of its tile is unfinished, write the tile's rows.
 
     A tile with one split merges each span into its totals as it goes. A tile with several keeps every span's states
@@ -231,12 +233,12 @@ def _attend_split(call: Attention, scratch: Scratch, formats: PageFormat, split:
 
 
 @native
-def _find_split(call: Attention, keys: KeyRange, split: KvSplit) -> None:
+def _find_split(call: AttentionJob, keys: KeyRange, split: KvSplit) -> None:
     find_keys(call, keys, QueryTile.at(split.tile), split.first_span * SPAN, split.stop_span * SPAN)
 
 
 @Kernel
-def attend_splits(call: Attention, item: int, memory: View, formats: PageFormat) -> None:
+def attend_splits(call: AttentionJob, item: int, memory: View, formats: PageFormat) -> None:
     """Compute `softmax(bias(queries @ keys)) @ values`, and its LSE, over each sequence's pages.
 
     Queries are [tokens, query heads, key_dim] and the output is [tokens, query heads, value_dim], in any float format

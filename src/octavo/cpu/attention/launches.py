@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.cpu.attention.arguments import MOST_QUERY_TILE_ROWS, Attention, KvSplit, Plan, QueryTile, ScoreOptions
+from octavo.cpu.attention.arguments import MOST_QUERY_TILE_ROWS, AttentionJob, KvSplit, Plan, QueryTile, ScoreOptions
 from octavo.cpu.attention.attention_mass import attention_mass_launch
 from octavo.cpu.attention.kernel import attend_splits, scratch_bytes
 from octavo.cpu.attention.plan import plan_attention
@@ -123,7 +123,7 @@ def launches(
         options = _pack_options_without_arrays(scoring)
     else:
         options = _pack_options(scoring, queries.shape[:-1], batch.most_sequences)
-    call = Attention.pack(
+    call = AttentionJob.pack(
         queries=rows_of(queries),
         out=rows_of(out),
         lse=0 if lse is None else address_of(lse),
@@ -141,7 +141,9 @@ def launches(
     formats = pages.formats_for(query_heads // pages.heads)
     result = [
         *batch.launches,
-        check_launch(plan_attention.address(), call, arrays, partial(batch.explain, layer)),
+        check_launch(
+            plan_attention.address(), call, arrays, partial(batch.explain, layer), scratch=sizes.scratch_bytes
+        ),
         planned_launch(attend_splits.address(formats), call, arrays, space.address, scratch=sizes.scratch_bytes),
     ]
     if attention_mass is not None:

@@ -15,7 +15,7 @@ from octavo.cpu.rowwise.row_launches import cut_into_items, streamed
 from octavo.cpu.rowwise.rows import Rows, is_plain, locate, read_row, rows_of, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
-from octavo.cpu.runtime.launch import Launch, launch, threads_for
+from octavo.cpu.runtime.launch import Launch, launch
 from octavo.cpu.runtime.memory import address_of
 from octavo.cpu.simd import (
     GRANULE,
@@ -38,7 +38,7 @@ from octavo.formats import F32, FLOATS, Format
 MAX_STATES = 1 << 15  # bounded by a thread's scratch
 
 
-class Source(Record):
+class InputState(Record):
     """One of the states to merge."""
 
     output: Rows  # [tokens, heads, width]
@@ -46,7 +46,7 @@ class Source(Record):
 
 
 class Merging(Record):
-    """The kernel's arguments. A `Source` for each state follows them."""
+    """The kernel's arguments. A `InputState` for each state follows them."""
 
     runs: int  # in all
     item_runs: int  # in each work item
@@ -86,8 +86,8 @@ def scratch_bytes(states: int, width: int) -> int:
 
 
 @native
-def _source(job: Merging, state: int) -> Source:
-    return Source.at(job.memory.after(Merging.size))[state]
+def _source(job: Merging, state: int) -> InputState:
+    return InputState.at(job.memory.after(Merging.size))[state]
 
 
 @native
@@ -195,7 +195,7 @@ def launches(
         lse=address_of(lse),
     )
     sources = b"".join(
-        Source.pack(output=rows_of(output), lse=rows_of(np.atleast_1d(logits)))
+        InputState.pack(output=rows_of(output), lse=rows_of(np.atleast_1d(logits)))
         for output, logits in zip(outputs, lses, strict=True)
     )
     scratch = scratch_bytes(len(outputs), width)

@@ -4,7 +4,7 @@ from octavo.cpu.attention.arguments import (
     BLOCK,
     MOST_QUERY_TILE_ROWS,
     SPAN,
-    Attention,
+    AttentionJob,
     KvSplit,
     Plan,
     QueryTile,
@@ -27,7 +27,7 @@ _MOST_BYTES_AHEAD = 512 << 10  # of one block of keys over a tile's heads, which
 
 
 @native
-def _work(call: Attention, tile: QueryTile) -> int:
+def _work(call: AttentionJob, tile: QueryTile) -> int:
     """An estimate of a tile's cost, in multiply-adds."""
     geometry = call.pages.geometry
     keys = (tile.stop_key - tile.first_key + _ROW_COST) * tile.heads
@@ -43,7 +43,7 @@ def _has_short_runs(spacing: Spacing, dim: int, page_size: int) -> bool:
 
 
 @native
-def _heads_together(call: Attention) -> int:
+def _heads_together(call: AttentionJob) -> int:
     """The most KV heads in a tile: several if that makes for longer reads, while it still leaves every thread work."""
     pages = call.pages
     geometry = pages.geometry
@@ -62,7 +62,7 @@ def _heads_together(call: Attention) -> int:
 
 
 @native
-def _list_tiles(call: Attention) -> int:
+def _list_tiles(call: AttentionJob) -> int:
     """Fill `plan.tiles`, and return their count. None has over `MOST_QUERY_TILE_ROWS` rows, which bounds scratch."""
     tile_rows = call.plan.tile_rows
     together = _heads_together(call)
@@ -91,7 +91,7 @@ def _list_tiles(call: Attention) -> int:
 
 
 @native
-def _list_splits(call: Attention, tiles: int, remaining: int, threads: int) -> int:
+def _list_splits(call: AttentionJob, tiles: int, remaining: int, threads: int) -> int:
     """Fill `plan.splits`, and return their count. `remaining` starts as the work of all the tiles.
 
     Each split takes at most a share of the work that remains, so the threads finish together. A tile stays whole if
@@ -148,7 +148,7 @@ def _list_items(plan: Plan, splits: int, remaining: int, threads: int) -> int:
 
 
 @native
-def _fill_padding(call: Attention, scratch: View) -> None:
+def _fill_padding(call: AttentionJob, scratch: View) -> None:
     """Give the rows beyond the batch's tokens an output of zeros and an LSE of -inf."""
     geometry = call.pages.geometry
     query_heads = call.heads * call.group
@@ -159,7 +159,7 @@ def _fill_padding(call: Attention, scratch: View) -> None:
 
 
 @Kernel
-def plan_attention(call: Attention, item: int, scratch: View) -> int:
+def plan_attention(call: AttentionJob, item: int, scratch: View) -> int:
     """Check the batch and fill the workspace of `call.plan`, in one work item. Returns a fault's status, or 0.
 
     Its scratch is one softmax state, which is less than the launch that follows has asked for.

@@ -12,7 +12,7 @@ from octavo.cpu.simd import View, native
 class Reader:
     """The kernel functions that do a block's two GEMMs on one layout of pages, in the order that the loop calls them.
 
-    Each takes the `Attention` and the `Scratch` first, and then the arguments in its comment. A reader may keep what
+    Each takes the `AttentionJob` and the `Scratch` first, and then the arguments in its comment. A reader may keep what
     it likes at `scratch.reader`, and its module's `reader_bytes` says how much that is.
     """
 

@@ -5,7 +5,7 @@ The memory starts with a `Scratch` record and a `Row` for each row of the query 
 
 from typing import Any, NamedTuple
 
-from octavo.cpu.attention.arguments import BLOCK, Attention, QueryTile, position_of, visible_keys
+from octavo.cpu.attention.arguments import BLOCK, AttentionJob, QueryTile, position_of, visible_keys
 from octavo.cpu.attention.softmax import Row
 from octavo.cpu.attention.state import VALUES
 from octavo.cpu.gemm.microkernel import TILE_ROWS, dot_for
@@ -96,7 +96,7 @@ def scratch_offsets(rows: Any, score_rows: Any, query_stride: Any, value_width: 
 
 
 @native
-def states_at(call: Attention, memory: View) -> View:
+def states_at(call: AttentionJob, memory: View) -> View:
     """Floats, seen as one softmax state in each row."""
     return memory.with_stride(VALUES + call.pages.geometry.value_width)
 
@@ -109,7 +109,7 @@ def as_left_operand(floats: View, stride: int, stored: Format) -> View:
 
 
 @native
-def find_keys(call: Attention, keys: KeyRange, tile: QueryTile, start: int, stop: int) -> None:
+def find_keys(call: AttentionJob, keys: KeyRange, tile: QueryTile, start: int, stop: int) -> None:
     """Fill in `keys` for those of a tile's keys that lie from `start`, which starts a block, to `stop`."""
     entry = keys.entry
     copy_bytes(entry.memory, entry_of(call.batch, tile.sequence).memory, Entry.size)
@@ -148,7 +148,7 @@ def _pack_query(formats: PageFormat, query: View, count: int) -> None:
 
 
 @native
-def _load_head(call: Attention, tile: QueryTile, scratch: Scratch, formats: PageFormat, tile_head: int) -> None:
+def _load_head(call: AttentionJob, tile: QueryTile, scratch: Scratch, formats: PageFormat, tile_head: int) -> None:
     """Fill in the `Row` and the packed query of each row of one of a tile's heads."""
     entry = scratch.current.entry
     query_heads = call.heads * call.group
@@ -179,7 +179,7 @@ def _load_head(call: Attention, tile: QueryTile, scratch: Scratch, formats: Page
 
 
 @native
-def lay_out(call: Attention, tile: QueryTile, scratch: Scratch, formats: PageFormat) -> None:
+def lay_out(call: AttentionJob, tile: QueryTile, scratch: Scratch, formats: PageFormat) -> None:
     """Carve the scratch for a query tile, and load its rows. `find_keys` must have filled in `scratch.current`."""
     geometry = call.pages.geometry
     scratch.tile = tile.memory

@@ -6,15 +6,14 @@ it holds codes (`BODY`) or is the sequence's tail, which is still in floats.
 
 from typing import Any
 
-from octavo.cpu.attention.arguments import BLOCK, Attention
+from octavo.cpu.attention.arguments import BLOCK, AttentionJob
 from octavo.cpu.attention.reader import Reader, without_hidden_tokens
 from octavo.cpu.attention.scratch import BAND_ROWS, Band, KeyRange, Scratch, align_up, one_block_later
 from octavo.cpu.gemm.kv_lhs import round_lhs, round_lhs_bytes
 from octavo.cpu.gemm.microkernel import DEPTH_STEP, multiply
 from octavo.cpu.kv.pages import BODY, PageFormat, find_sheet, key_bytes, key_panel, value_bytes, value_panel
-from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, View, native, switch, unrolled
-from octavo.formats import F32, QuantisedKV
+from octavo.formats import QuantisedKV
 
 
 def reader_bytes(key_depth: int) -> int:
@@ -23,17 +22,17 @@ def reader_bytes(key_depth: int) -> int:
 
 
 @native
-def _begin(call: Attention, scratch: Scratch) -> None:
+def _begin(call: AttentionJob, scratch: Scratch) -> None:
     """Sheets need no preparation."""
 
 
 @native
-def _open_block(call: Attention, scratch: Scratch, start: int) -> None:
+def _open_block(call: AttentionJob, scratch: Scratch, start: int) -> None:
     """Sheets need no preparation."""
 
 
 @native
-def _sheet(call: Attention, keys: KeyRange, position: int) -> tuple[int, View]:
+def _sheet(call: AttentionJob, keys: KeyRange, position: int) -> tuple[int, View]:
     """The kind of sheet that holds a key, and its bytes."""
     return find_sheet(call.pages, keys.entry, call.layer, keys.stored_head, position)
 
@@ -44,7 +43,7 @@ def _has_quantised_values(formats: PageFormat) -> bool:
 
 
 @native
-def _panel_to_prefetch(formats: PageFormat, call: Attention, keys: KeyRange, position: int, of_values: bool) -> View:
+def _panel_to_prefetch(formats: PageFormat, call: AttentionJob, keys: KeyRange, position: int, of_values: bool) -> View:
     """The keys or the values of the sheet that holds a position, as one row of bytes."""
     kind, sheet = _sheet(call, keys, position)
     if not of_values:
@@ -61,7 +60,7 @@ def _panel_to_prefetch(formats: PageFormat, call: Attention, keys: KeyRange, pos
 @unrolled
 def _score_sheet(
     formats: PageFormat,
-    call: Attention,
+    call: AttentionJob,
     scratch: Scratch,
     sheet: View,
     queries: View,
@@ -80,7 +79,7 @@ def _score_sheet(
 
 @native
 def _multiply_keys(
-    call: Attention, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
+    call: AttentionJob, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
 ) -> None:
     geometry = call.pages.geometry
     for position in range(band.start, band.stop, geometry.sheet_tokens):
@@ -95,14 +94,14 @@ def _multiply_keys(
 
 
 @native
-def _upcoming(call: Attention, scratch: Scratch, formats: PageFormat, position: int) -> View:
+def _upcoming(call: AttentionJob, scratch: Scratch, formats: PageFormat, position: int) -> View:
     keys, later = one_block_later(scratch, position)
     return _panel_to_prefetch(formats, call, keys, later, scratch.prefetches_own_kind != 0)
 
 
 @native
 def _add_floats(
-    call: Attention, scratch: Scratch, values: View, weights: View, accumulators: View, tokens: int, upcoming: View
+    call: AttentionJob, scratch: Scratch, values: View, weights: View, accumulators: View, tokens: int, upcoming: View
 ) -> None:
     depth = align_up(tokens, DEPTH_STEP)
     width = call.pages.geometry.value_width
@@ -113,7 +112,7 @@ def _add_floats(
 
 @native
 def _add_codes(
-    call: Attention, scratch: Scratch, values: View, weights: View, accumulators: View, upcoming: View
+    call: AttentionJob, scratch: Scratch, values: View, weights: View, accumulators: View, upcoming: View
 ) -> None:
     """A panel of codes is always multiplied whole. Keys past the band's last have weights of zero."""
     rows = scratch.band.rows
@@ -126,7 +125,7 @@ def _add_codes(
 @unrolled
 def _add_sheet(
     formats: PageFormat,
-    call: Attention,
+    call: AttentionJob,
     scratch: Scratch,
     kind: Any,
     sheet: View,
@@ -145,7 +144,7 @@ def _add_sheet(
 
 @native
 def _multiply_values(
-    call: Attention,
+    call: AttentionJob,
     scratch: Scratch,
     formats: PageFormat,
     band: Band,

@@ -3,12 +3,15 @@
 Each block's tokens are first listed in a table of addresses. Values that lie in rows are then multiplied in place, and
 so are keys in the GEMM's form along the lanes. Anything else is packed, one head's block at a time, into a panel that
 stays in the nearest cache.
+
+For a group of four query heads, going along the lanes gains little in decode and makes prefill a tenth slower. Decode
+here mostly waits for memory, as shuffled pieces of 4 KB read at 60 to 80% of the sequential speed.
 """
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octavo.cpu.attention.arguments import BLOCK, Attention, QueryTile
+from octavo.cpu.attention.arguments import BLOCK, AttentionJob, QueryTile
 from octavo.cpu.attention.reader import Reader, without_hidden_tokens
 from octavo.cpu.attention.scratch import Band, KeyRange, Scratch, align_up, one_block_later
 from octavo.cpu.gemm.along_lanes import COLUMN_OVERRUN, PARTIAL_FLOATS
@@ -90,7 +93,7 @@ def _begin_addresses(addresses: Addresses, source: Strided, dim: int, heads: int
 
 
 @native
-def _begin(call: Attention, scratch: Scratch) -> None:
+def _begin(call: AttentionJob, scratch: Scratch) -> None:
     geometry = call.pages.geometry
     sheet_bytes = call.pages.body.sheet_bytes
     heads = QueryTile.at(scratch.tile).heads
@@ -112,7 +115,7 @@ def _begin(call: Attention, scratch: Scratch) -> None:
 
 @outlined
 def _list_tokens(
-    call: Attention, keys: KeyRange, source: Strided, start: int, stride: int, drift: int, table: View
+    call: AttentionJob, keys: KeyRange, source: Strided, start: int, stride: int, drift: int, table: View
 ) -> int:
     """Fill `table` with the addresses of the block of tokens from `start` on, and return how many tokens there are.
 
@@ -145,14 +148,14 @@ def _list_tokens(
 
 
 @native
-def _list_upcoming(call: Attention, addresses: Addresses, source: Strided, keys: KeyRange, start: int) -> None:
+def _list_upcoming(call: AttentionJob, addresses: Addresses, source: Strided, keys: KeyRange, start: int) -> None:
     """List a block to prefetch. However a page arranges its tokens and heads, its bytes are fetched in order."""
     stride = max(source.spacing.token_stride, addresses.run_bytes)
     addresses.upcoming_tokens = _list_tokens(call, keys, source, start, stride, addresses.run_bytes, addresses.upcoming)
 
 
 @native
-def _prefetch_now(call: Attention, scratch: Scratch, addresses: Addresses, source: Strided, start: int) -> None:
+def _prefetch_now(call: AttentionJob, scratch: Scratch, addresses: Addresses, source: Strided, start: int) -> None:
     """Prefetch a whole block at once, when no earlier GEMM has done so."""
     _list_upcoming(call, addresses, source, scratch.current, start)
     for offset in range(0, addresses.upcoming_tokens * addresses.run_bytes, CACHE_LINE):
@@ -160,7 +163,7 @@ def _prefetch_now(call: Attention, scratch: Scratch, addresses: Addresses, sourc
 
 
 @native
-def _open_block(call: Attention, scratch: Scratch, start: int) -> None:
+def _open_block(call: AttentionJob, scratch: Scratch, start: int) -> None:
     """List the addresses of this block's tokens, and of those that its GEMMs will prefetch."""
     staging = Staging.at(scratch.reader)
     keys = call.pages.keys
@@ -196,7 +199,7 @@ def _divide_prefetch(upcoming: Any, addresses: Addresses, tokens: int) -> tuple[
 
 @native
 def _multiply_keys(
-    call: Attention, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
+    call: AttentionJob, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
 ) -> None:
     """QK, after transposing the block's keys into a panel."""
     staging = Staging.at(scratch.reader)
@@ -213,7 +216,7 @@ def _multiply_keys(
 
 @native
 def _multiply_keys_along(
-    call: Attention, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
+    call: AttentionJob, scratch: Scratch, formats: PageFormat, band: Band, queries: View, scores: View
 ) -> None:
     """QK on the keys where they lie, in the form along the lanes."""
     staging = Staging.at(scratch.reader)
@@ -225,14 +228,20 @@ def _multiply_keys_along(
 
 
 @native
-def _upcoming(call: Attention, scratch: Scratch, formats: PageFormat, start: int) -> Any:
+def _upcoming(call: AttentionJob, scratch: Scratch, formats: PageFormat, start: int) -> Any:
     staging = Staging.at(scratch.reader)
     return _prefetch_share(staging.values if scratch.prefetches_own_kind else staging.keys, scratch.band.head)
 
 
 @native
 def _multiply_values(
-    call: Attention, scratch: Scratch, formats: PageFormat, band: Band, weights: View, accumulators: View, upcoming: Any
+    call: AttentionJob,
+    scratch: Scratch,
+    formats: PageFormat,
+    band: Band,
+    weights: View,
+    accumulators: View,
+    upcoming: Any,
 ) -> None:
     """PV: on the values where they lie if they are unpadded rows and the band is short, or else on a packed copy."""
     staging = Staging.at(scratch.reader)

@@ -12,7 +12,7 @@ its integers.
 from typing import Any
 
 from octavo.cpu.gemm.kv_codes import MINIMA, SCALES, ranges_of, words_of
-from octavo.cpu.runtime.memory import CACHE_LINE
+from octavo.cpu.runtime.memory import CACHE_LINE, round_up
 from octavo.cpu.simd import GRANULE, Tile, View, fma, maximum, native, outlined, unrolled, where, zeros
 from octavo.cpu.simd.bytewise import SMALLEST_SCALED, store_rounded
 from octavo.cpu.simd.emit import INT32, target
@@ -23,6 +23,7 @@ from octavo.formats import F32, U8, QuantisedKV
 ROW_SCALE, ROW_OFFSET = range(2)
 _ORIGINS = MINIMA  # in the fp32 copy of the ranges, the value of each origin takes the place of the minimum
 _ROWS_TOGETHER = 4  # rows are rounded this many at a time, to share the work of reducing their lanes
+_WIDEST_ROUNDED_BYTES = 2  # of an integer, against int8 codes
 _FETCHED_LINES = 2  # for each granule that is rounded: about what memory delivers meanwhile
 
 
@@ -185,3 +186,9 @@ def round_lhs(
 
     codes = _as_codes(element, words_of(element, panel, depth))
     return rounded, codes, upcoming.after(fetched).with_stride(upcoming.stride - fetched)
+
+
+def round_lhs_bytes(rows: int, depth: int) -> int:
+    """The most `spare` memory that `round_lhs` uses: its factors, two rows of ranges, and the rounded rows."""
+    row_bytes = CACHE_LINE + depth * _WIDEST_ROUNDED_BYTES
+    return (GRANULE + 2 * depth) * F32.bytes + round_up(rows, _ROWS_TOGETHER) * row_bytes

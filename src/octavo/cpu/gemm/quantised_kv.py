@@ -10,7 +10,7 @@ from octavo.cpu.gemm.kv_lhs import ROW_OFFSET, ROW_SCALE, element_of, lhs_bytes
 from octavo.cpu.gemm.prefetching import prefetch, skip
 from octavo.cpu.runtime.memory import CACHE_LINE
 from octavo.cpu.simd import GRANULE, Tile, View, fma, native, unrolled, zeros
-from octavo.cpu.simd.bytewise import ByteDot, low_fields, repeated_word
+from octavo.cpu.simd.bytewise import ByteDot, repeated_word, unpack_codes
 from octavo.cpu.simd.emit import INT32, target
 from octavo.cpu.simd.target import Target
 from octavo.formats import F32, I32, QuantisedKV
@@ -26,7 +26,7 @@ def dot_of(element: QuantisedKV, active: Target) -> ByteDot:
 @unrolled
 def _granules_per_step(element: QuantisedKV) -> int:
     """The depth of one step, in granules. A dot with 16-bit sums goes as far as it can before they are widened."""
-    return _BYTE_RUN // GRANULE if dot_of(element, target()).keeps_halves else 1
+    return _BYTE_RUN // GRANULE if dot_of(element, target()).sums_in_int16 else 1
 
 
 @unrolled
@@ -49,14 +49,14 @@ def _add_step(sums: Tile, lhs: View, codes: View, granules: int) -> Tile:
         word_row, which = divmod(field, 2)  # a granule's row of words is one cache line, and holds two fields
         rows = [codes.at(granule, word_row * CACHE_LINE) for granule in range(sums.columns // GRANULE)]
         words = Tile([part for row in rows for part in row.cast(I32).load(GRANULE).parts])
-        return low_fields(words, element.code_bits, which)
+        return unpack_codes(words, element.code_bits, which)
 
     def load_lhs(row: int, field: int) -> Tile:
         return repeated_word(lhs.at(row, field * I32.bytes))
 
     dot = dot_of(element, target())
     fields = range(2 * granules * GRANULE // per_word(element))
-    if dot.keeps_halves:
+    if dot.sums_in_int16:
         return sums + dot.multiply(load_field, load_lhs, sums.rows, sums.columns, fields, None)
     return dot.accumulate(sums, load_field, load_lhs, fields)
 

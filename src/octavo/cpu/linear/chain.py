@@ -96,7 +96,7 @@ class Chain:
             self._last_call = key, built
         if not built:
             return []
-        return [Launch(built[0].code, (self, space, arrays), None), *built[1:]]
+        return [Launch(built[0].code, (self, space, arrays), None, built[0].scratch), *built[1:]]
 
     def stages(
         self, source: bytes, destination: bytes, rows: int, space: Workspace, routing: Routing | None = None

@@ -26,7 +26,7 @@ ACTIVATION_FUNCTIONS = {"silu": math.silu, "gelu": math.gelu, "gelu_tanh": math.
 STORE, GATE_PAIRED, GATE_SEPARATE = range(3)
 
 
-class Store(Record):
+class StoreRows(Record):
     destination: RowSlice
     columns: int  # of the destination; the last panel may have more
 
@@ -41,18 +41,18 @@ class Gate(Record):
 class Epilogue(Record):
     kind: int
     bias: Floats  # [panel, column]; zeros for a layer that has no bias
-    store: Store  # for STORE
+    store: StoreRows  # for STORE
     gate: Gate  # for GATE_PAIRED and GATE_SEPARATE
 
 
-_UNUSED_STORE = bytes(Store.size)
+_UNUSED_STORE = bytes(StoreRows.size)
 _UNUSED_GATE = bytes(Gate.size)
 _FUNCTION_NUMBERS = {name: number for number, name in enumerate(ACTIVATION_FUNCTIONS)}
 
 
 def store_epilogue(weights: Panels, destination: bytes) -> bytes:
     """A packed `Epilogue` that writes the results of `weights` to a packed `RowSlice`."""
-    store = Store.pack(destination=destination, columns=weights.outputs)
+    store = StoreRows.pack(destination=destination, columns=weights.outputs)
     return Epilogue.pack(kind=STORE, bias=weights.bias_address, store=store, gate=_UNUSED_GATE)
 
 

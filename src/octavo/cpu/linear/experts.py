@@ -8,7 +8,6 @@ A *choice* is one token's use of one expert, so each token has `top_k` of them. 
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from octavo.cpu.rowwise.row_launches import Share, item_rows, plan_rows
 from octavo.cpu.rowwise.rows import NO_ROWS, Rows, read_index, read_row, rows_of, write_index, write_row
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
-from octavo.cpu.runtime.launch import Extent, Launch, launch, threads_for
+from octavo.cpu.runtime.launch import Extent, Launch, launch
 from octavo.cpu.runtime.memory import CACHE_LINE, Workspace, round_up, workspace
 from octavo.cpu.simd import GRANULE, Bytes, Floats, Int64s, Record, View, fma, zeros
 from octavo.cpu.simd.math import exp

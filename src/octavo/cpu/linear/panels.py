@@ -19,7 +19,7 @@ from octavo.ggml import holds_blocks, inputs_of, quantise
 _STAGED_WEIGHTS = 1 << 19
 
 
-class Weights(Record):
+class PanelWeights(Record):
     """`Panels`, as a kernel sees them."""
 
     panels: Bytes  # [expert, panel, panel_bytes]
@@ -60,7 +60,7 @@ class Panels:
 
         self.bias = self._pack_biases(biases)
         self.bias_address = address_of(self.bias)
-        self.record = Weights.pack(
+        self.record = PanelWeights.pack(
             panels=address_of(self.memory), count=self.count, panel_bytes=panel_bytes, depth=self.depth
         )
 

@@ -9,7 +9,7 @@ from octavo.cpu.gemm.stripes import PANEL_COLUMNS
 from octavo.cpu.gemm.weight_decoding import STASH_BYTES, stripe_at
 from octavo.cpu.linear.activations import Activations
 from octavo.cpu.linear.epilogue import Epilogue, apply_epilogue
-from octavo.cpu.linear.panels import Panels, Weights
+from octavo.cpu.linear.panels import Panels, PanelWeights
 from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
 from octavo.cpu.runtime.launch import Extent, Launch, launch, planned_launch, threads_for
@@ -47,7 +47,7 @@ class Routing(NamedTuple):
 
 class Projection(Record):
     activations: Activations
-    weights: Weights
+    weights: PanelWeights
     epilogue: Epilogue
     panel_groups: int  # how many work items share each row group
     group_rows: int  # in a dense layer, the rows of each group but the last
@@ -80,7 +80,7 @@ def _float_block(stored: Format, panel: View, k: Any) -> View:
 
 
 @unrolled
-def _upcoming(stored: Format, weights: Weights, panel: View, turn: Any, blocks: Any) -> tuple[View, ...]:
+def _upcoming(stored: Format, weights: PanelWeights, panel: View, turn: Any, blocks: Any) -> tuple[View, ...]:
     """The bytes that each read stream prefetches during this turn. They may lie in the next panel.
 
     One stream takes the next turn's block. Of two, one takes that block's second half, and the other the first half of

@@ -4,9 +4,8 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from octavo.cpu.runtime.compile_cache import Kernel
 from octavo.cpu.runtime.cores import thread_count
-from octavo.cpu.runtime.launch import SCRATCH_BYTES, Launch, launch, threads_for
+from octavo.cpu.runtime.launch import threads_for
 from octavo.cpu.simd import Record, View, native, unrolled
 from octavo.formats import U8, Format
 

@@ -60,7 +60,7 @@ class ByteDot:
     """
 
     quads: int = 1  # how many quads one `add` takes
-    keeps_halves: ClassVar[bool] = False  # whether the accumulators are 16 bits wide until `finish` widens them
+    sums_in_int16: ClassVar[bool] = False  # whether the accumulators are 16 bits wide until `finish` widens them
     bounds_pairs: ClassVar[bool] = False  # whether each pair of lhs bytes must have magnitudes that total at most 128
 
     def spread(self, factors: Tile) -> Tile:
@@ -117,9 +117,9 @@ class ByteDot:
         if start:
             initial = Tile([part for row in range(rows) for part in start(row).parts * row_vectors], rows)
         # A 16-bit accumulator has no room for the initial value, which is then added last.
-        sums = self.accumulate(zero if self.keeps_halves else initial, codes, lhs, quads, factors)
+        sums = self.accumulate(zero if self.sums_in_int16 else initial, codes, lhs, quads, factors)
         finished = [self.finish(part, _factor_of(factors, at % row_vectors)) for at, part in enumerate(sums.parts)]
-        if self.keeps_halves:
+        if self.sums_in_int16:
             return Tile(finished, rows) + initial
         return Tile(finished, rows)
 
@@ -142,7 +142,7 @@ def _factor_of(factors: LoadFactors, vector: int) -> LoadFactor:
     return lambda: factors().parts[vector]
 
 
-def low_fields(words: Tile, bits: int, upper: int) -> Tile:
+def unpack_codes(words: Tile, bits: int, upper: int) -> Tile:
     """Unpack codes of 4 or 8 `bits` that are stored in pairs: the first of each pair or, if `upper`, the second.
 
     Each code ends in the low half of the byte or 16-bit word that held its pair.

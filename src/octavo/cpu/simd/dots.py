@@ -44,7 +44,7 @@ class Dot:
         """Turn one vector's worth of a panel's stored elements into the instruction's operand."""
         return CODECS[element].decode(Tile([stored]))
 
-    def right_loader(self, panel: View | RowPanel, k: int) -> Loader:
+    def rhs_loader(self, panel: View | RowPanel, k: int) -> Loader:
         """Return a function that loads the nth vector of the panel's columns, at position `k` of the summed axis."""
         lanes = target().lanes
         element = panel.format
@@ -64,7 +64,7 @@ class Dot:
 
     def add_outer(self, sums: Tile, lhs: View, panel: View | RowPanel, k: int) -> Tile:
         """One step of the broadcast form: `sums[r, c] + lhs[r, k] * panel[k, c]`, over `depth` values of `k`."""
-        return self._add_products(sums, lambda row: self.load_lhs(lhs.at(row, k)), self.right_loader(panel, k))
+        return self._add_products(sums, lambda row: self.load_lhs(lhs.at(row, k)), self.rhs_loader(panel, k))
 
     def column_lanes(self, element: Format) -> int:
         """How many lanes one column takes in the form along the lanes."""

@@ -79,7 +79,7 @@ class _MaddDot(ByteDot):
 class Int16SumDot(_MaddDot):
     """For codes so small that a whole group's sum fits in 16 bits. It widens only once, in `finish`."""
 
-    keeps_halves = True
+    sums_in_int16 = True
 
     def add(self, sums: ir.Value, codes: Sequence[ir.Value], lhs: Sequence[ir.Value], factor: LoadFactor) -> ir.Value:
         return builder().add(seen_as(INT16, sums), _pair_sums(codes[0], lhs[0]))

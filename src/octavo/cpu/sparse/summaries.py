@@ -62,7 +62,7 @@ def sketch_of(job: Selection, entry: Entry, head: int, position: int) -> View:
 @unrolled
 def _widen_step(out: View, panel: View) -> None:
     for k in range(DEPTH_STEP):
-        load = Dot().right_loader(panel, k)
+        load = Dot().rhs_loader(panel, k)
         out.row(k).store(Tile([load(vector).parts[0] for vector in range(GRANULE // target().lanes)]))
 
 

@@ -17,7 +17,7 @@ from octavo.scoring import Scoring
 _MERGED_PER_WARP = 2048  # how many elements of the partial results a warp loads together
 
 
-class Layer(NamedTuple):
+class LayerPages(NamedTuple):
     """The pages that a call reads."""
 
     keys: Paged
@@ -56,7 +56,7 @@ def _biases(scoring: Scoring, rows: tuple[int, ...], sequences: int) -> tuple:
     )
 
 
-def _case(queries: DeviceArray, layer: Layer, batch: DeviceBatch, scoring: Scoring, most_tokens: int) -> Case:
+def _case(queries: DeviceArray, layer: LayerPages, batch: DeviceBatch, scoring: Scoring, most_tokens: int) -> Case:
     keys, values = layer.keys, layer.values
     group = queries.shape[-2] // layer.heads
     return Case(
@@ -94,7 +94,7 @@ def fill(
     queries: DeviceArray,
     out: DeviceArray,
     lse: DeviceArray | None,
-    layer: Layer,
+    layer: LayerPages,
     batch: DeviceBatch,
     scoring: Scoring,
 ) -> DeviceLaunch:

@@ -14,7 +14,7 @@ from octavo.errors import ModelError
 from octavo.formats import Format, Quantised, named_format
 from octavo.ggml import dequantise, holds_blocks
 from octavo.models.config import Config
-from octavo.models.loading.open_file import Extent, OpenFile
+from octavo.models.loading.open_file import FileSpan, OpenFile
 from octavo.models.loading.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -86,7 +86,7 @@ class Checkpoint:
         """Raise if a tensor that would change the arithmetic has not been asked for."""
         raise NotImplementedError
 
-    def extents(self) -> dict[str, Extent]:
+    def extents(self) -> dict[str, FileSpan]:
         """Where each tensor that has been read lies, by its name."""
         raise NotImplementedError
 
@@ -106,13 +106,13 @@ def _shard_names(source: Source, named: str | None) -> list[str]:
     return list(dict.fromkeys(map(str, files.values())))
 
 
-def _extents_in(file: OpenFile) -> dict[str, Extent]:
+def _extents_in(file: OpenFile) -> dict[str, FileSpan]:
     """The library does not tell where a tensor lies, so this reads a header that the library has already checked."""
     size = int.from_bytes(file.read(0, 8), "little")
     header = json.loads(file.read(8, size))
     header.pop("__metadata__", None)
     spans = {name: entry["data_offsets"] for name, entry in header.items()}
-    return {name: Extent(file, 8 + size + start, stop - start) for name, (start, stop) in spans.items()}
+    return {name: FileSpan(file, 8 + size + start, stop - start) for name, (start, stop) in spans.items()}
 
 
 class Safetensors(Checkpoint):
@@ -142,7 +142,7 @@ class Safetensors(Checkpoint):
             if name.startswith(_IN_DECODER) and not is_cut_off and not _IGNORED.search(name):
                 raise ModelError(f"cannot run {self._name}: its config.json gives no use for its tensor {name}")
 
-    def extents(self) -> dict[str, Extent]:
+    def extents(self) -> dict[str, FileSpan]:
         by_shard = {path: _extents_in(file) for path, file in self._shards.items()}
         return {name: by_shard[path][own] for name, (path, own) in self._files.items() if name in self._read}
 

@@ -13,7 +13,7 @@ import numpy as np
 from octavo.cpu.runtime.cores import thread_count
 from octavo.models.config import Config
 from octavo.models.loading.checkpoint import HEAD, Checkpoint, Matrix
-from octavo.models.loading.open_file import Extent
+from octavo.models.loading.open_file import FileSpan
 
 _SAMPLED_ROWS = 16
 _BLOCK_BYTES = 1 << 20  # have one checksum, and stay in a core's cache between being read and being summed
@@ -69,12 +69,12 @@ class Fingerprinting(Checkpoint):
         return matrix
 
 
-def _pieces(extent: Extent, size: int) -> list[Extent]:
+def _pieces(extent: FileSpan, size: int) -> list[FileSpan]:
     starts = range(0, extent.size, size)
-    return [Extent(extent.file, extent.offset + start, min(size, extent.size - start)) for start in starts]
+    return [FileSpan(extent.file, extent.offset + start, min(size, extent.size - start)) for start in starts]
 
 
-def _checksums(extent: Extent) -> bytes:
+def _checksums(extent: FileSpan) -> bytes:
     blocks = (block.file.read(block.offset, block.size) for block in _pieces(extent, _BLOCK_BYTES))
     return b"".join(struct.pack("<I", zlib.crc32(block)) for block in blocks)
 

@@ -8,7 +8,7 @@ from octavo.errors import ModelError
 from octavo.models.families import GGUF_ARCHITECTURES
 from octavo.models.loading.checkpoint import ROUTER, Checkpoint, Matrix
 from octavo.models.loading.gguf_file import GgufFile
-from octavo.models.loading.open_file import Extent
+from octavo.models.loading.open_file import FileSpan
 from octavo.models.rope import GGUF_DIVISORS
 
 _TENSORS = {
@@ -56,7 +56,7 @@ class GgufCheckpoint(Checkpoint):
         if self._unread:
             raise ModelError(f"cannot run {self._file.name}: Octavo has no use for its tensor {min(self._unread)}")
 
-    def extents(self) -> dict[str, Extent]:
+    def extents(self) -> dict[str, FileSpan]:
         return {name: self._file.extent(name) for name in self._file.entries}
 
     def _own_name(self, name: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.errors import ModelError
 from octavo.formats import GGML_TYPES, Format, Quantised
-from octavo.models.loading.open_file import Extent, OpenFile
+from octavo.models.loading.open_file import FileSpan, OpenFile
 
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by their type's id
 _STRING, _ARRAY = 8, 9
@@ -113,9 +113,9 @@ class GgufFile:
             if self._data + entry.offset + entry.nbytes > size:
                 raise ValueError(f"it ends before {name} does, so it is truncated or corrupt")
 
-    def extent(self, name: str) -> Extent:
+    def extent(self, name: str) -> FileSpan:
         entry = self.entries[name]
-        return Extent(self._open_file, self._data + entry.offset, entry.nbytes)
+        return FileSpan(self._open_file, self._data + entry.offset, entry.nbytes)
 
     def read(self, name: str) -> np.ndarray:
         """A tensor's numbers, or its rows of blocks. It is read and not mapped, so it takes no memory once packed."""

@@ -29,7 +29,7 @@ class OpenFile:
         return contents
 
 
-class Extent(NamedTuple):
+class FileSpan(NamedTuple):
     """Where a tensor's bytes lie."""
 
     file: OpenFile
