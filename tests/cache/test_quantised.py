@@ -176,7 +176,7 @@ def test_the_largest_sums_do_not_overflow(target, dtype):
     k = np.ones((64, 1, 1024), np.float32)
     k[1:] = -1
     batch, q = batch_of(dtype, [k], [k], [1]), np.float32([[[1], [-1]]]).repeat(1024, 2)
-    assert_same_state(batch.attend(q), batch.expected(q), "bf16", lse_bound=0.08)  # 32 times a scale's rounding
+    assert_same_state(batch.attend(q), batch.expected(q), "bf16", lse_bound=0.08)  # 32 times a rounded scale
 
 
 def test_bits_do_not_depend_on_threads_or_batch_mates(dtype, use_threads):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support.tiny_gguf import save_gguf, with_keys
 from support.tiny_model import FAMILIES, TEMPLATE, save_tiny_model
 from support.tiny_tokenizers import KINDS, VOCABULARY, byte_level, use_tokenizer
 
@@ -71,3 +72,12 @@ def test_the_answer_has_the_bits_of_the_joined_texts(tmp_path, family, settings)
         [result] = llm.generate("\n\nWhy?", 9, prefix=prefix, **SAMPLED)
         assert [result] == fresh.generate(text + "\n\nWhy?", 9, **SAMPLED)
         assert tokens - 65 <= result.cached_tokens < tokens or (family, tokens) == ("gemma2", 256)
+
+
+def test_an_eos_that_the_tokenizer_adds_comes_only_at_the_very_end(tmp_path):
+    keys = {"tokenizer.ggml.add_eos_token": True}
+    encoder = octavo.LLM(save_gguf(save_tiny_model(tmp_path), change=with_keys(keys)))._encoder
+    opening, joined = encoder.opening("One,"), encoder.whole("One, two")
+    assert joined[-1] == 1
+    for each in opening, opening._replace(token_ids=opening.token_ids[:-1]):
+        assert encoder.after(each, " two") == joined

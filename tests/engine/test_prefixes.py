@@ -219,6 +219,11 @@ def test_an_older_file_is_refused_only_if_its_keys_are_wrong(tiny_model, tmp_pat
         with pytest.raises(octavo.BadCacheFile, match=message):
             octavo.LLM(save_gguf(folder, change=with_keys(keys | {key: value}))).load(state)
 
+    save_as_before_files_had_whole_identities(octavo.LLM(folder).prefill("Hello"), state)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
+    with pytest.raises(octavo.BadCacheFile, match="BOS"):
+        octavo.LLM(folder).load(state)
+
     # A head that was ignored changed no key.
     edit_json(folder / "config.json", tie_word_embeddings=True)
     with_head, weights = octavo.LLM(folder), load_file(folder / "model.safetensors")

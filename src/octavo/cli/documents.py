@@ -1,6 +1,7 @@
 """The text that goes before a prompt, from files or from standard input."""
 
 import codecs
+import errno
 import io
 import json
 import select
@@ -37,14 +38,16 @@ def _text_in(file: IO[Any], name: str, encoding: str | None) -> str:
 
 
 def _piped_text(encoding: str | None) -> str:
-    """Nothing, if standard input is closed or cannot be read, as under nohup."""
+    """Nothing, if standard input is closed or is not open for reading, as under nohup."""
     if sys.stdin is None or sys.stdin.closed:
         return ""
     try:
         if under_torchrun() and not select.select([sys.stdin], [], [], 0)[0]:
             return ""  # a launcher may leave it open for ever
         text = _text_in(getattr(sys.stdin, "buffer", sys.stdin), _PIPE, encoding)
-    except (io.UnsupportedOperation, OSError):
+    except OSError as error:
+        if error.errno not in (None, errno.EBADF):  # any other failure would lose some of the text
+            raise
         return ""
     if text.strip() and under_torchrun():
         raise ValueError("the ranks of torchrun do not share standard input; give the text with --file")

@@ -65,13 +65,14 @@ def _opening_in(file: SavedFile, model: Model) -> Opening:
         raise file.refusal("has no tokens, as it was saved by a KVCache and not by an LLM")
     if not 0 < file.length <= model.config.context or token_ids.min() < 0 or token_ids.max() >= model.config.vocabulary:
         raise file.refusal(f"has {file.length:,} tokens that do not fit this model's context or vocabulary")
-    opening, role = Opening(token_ids.tolist(), file.notes.get("digest", "")), file.notes.get("role")
+    opening = Opening(token_ids.tolist(), file.notes.get("digest", ""))
+    role = file.notes.get("role")
+    if model.tokenizer and opening.digest and not model.tokenizer.has_its_bos(opening.token_ids, is_chat=bool(role)):
+        raise file.refusal(
+            "holds a text without this model's BOS token, so its keys are wrong; delete it and save again"
+        )
     if not role:
         return opening
-    if model.tokenizer and not model.tokenizer.starts_a_chat(opening.token_ids):
-        raise file.refusal(
-            "holds a chat without this model's BOS token, so its keys are wrong; delete it and save again"
-        )
     try:
         messages = json.loads(file.notes["messages"]) if "messages" in file.notes else [{"role": role}]
         return opening._replace(messages=tuple(map(dict, messages)))

@@ -103,7 +103,9 @@ class Encoder:
             return self._checked(join(tokenizer, tokens, tokenizer.escape, to_the_reply))
         if not opening.digest:
             return tokens + self._checked(tokenizer.encode_continuation(text), len(tokens))
-        own = tokens[len(tokenizer.opening) : len(tokens) - len(tokenizer.closing)]
+        own = tokens[len(tokenizer.opening) :]
+        if tokenizer.closing and own[-len(tokenizer.closing) :] == tokenizer.closing:  # an older file may lack its EOS
+            own = own[: -len(tokenizer.closing)]
         return self._checked(
             tokenizer.opening + join(tokenizer, own, str, lambda tail: tail + text) + tokenizer.closing
         )

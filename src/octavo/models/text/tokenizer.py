@@ -78,10 +78,13 @@ class Tokenizer:
     def encode_chat(self, rendered: str) -> list[int]:
         """Encode what `render_chat` gave."""
         tokens, first = self.encode(rendered, add_special_tokens=False), self._chat.first_token
-        return tokens if first is None or self.starts_a_chat(tokens) else [first, *tokens]
+        return tokens if first is None or self.has_its_bos(tokens, is_chat=True) else [first, *tokens]
 
-    def starts_a_chat(self, tokens: Sequence[int]) -> bool:
-        return self._chat.first_token is None or self._chat.first_token in tokens[:1]
+    def has_its_bos(self, tokens: list[int], is_chat: bool) -> bool:
+        """Whether the tokens of a chat or of a plain text start with whatever this tokenizer puts first."""
+        if is_chat:
+            return self._chat.first_token is None or tokens[:1] == [self._chat.first_token]
+        return tokens[: len(self.opening)] == self.opening
 
     def encode_continuation(self, text: str) -> list[int]:
         """For text that follows other tokens, so that it does not get the space which some models start with."""
